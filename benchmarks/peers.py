@@ -1,0 +1,126 @@
+"""Other codecs, from the `peers` extra. Each is left out of a run if it is not installed."""
+
+import ctypes
+import os
+import struct
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
+
+import torch
+
+
+@cache
+def nvcomp_library():
+    """nvCOMP 6, from $NVCOMP_LIBRARY or its wheel."""
+    try:
+        wheel_file = "nvidia/libnvcomp/lib64/libnvcomp.so.6"
+        return ctypes.CDLL(
+            os.environ.get("NVCOMP_LIBRARY") or distribution("nvidia-libnvcomp-cu13").locate_file(wheel_file)
+        )
+    except PackageNotFoundError:
+        return None
+
+
+def has_zipnn():
+    return find_spec("zipnn") is not None
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_uint8 * 64),)
+
+
+class NvcompAns:
+    """nvCOMP's batched C interface, so that no wrapper's cost is in its figures.
+
+    Its chunks stay in slots of the worst-case size; gathering them is not timed.
+    """
+
+    CHUNK = 64 << 10
+    # Sub-chunks, states and histogram sampling.
+    FASTEST, DENSEST = (8, 2, 3), (4, 1, 0)
+
+    def __init__(self, x, setting):
+        kind = 10 if x.element_size() == 2 else 0  # 16-bit floats, or plain bytes
+        self.settings = {
+            "Compress": _Settings.from_buffer_copy(struct.pack("<ii3B53x", 0, kind, *setting)),
+            "Decompress": _Settings.from_buffer_copy(struct.pack("<ii2B54x", 0, kind, *setting[:2])),
+        }
+        self.x, self.restored = x, torch.zeros_like(x)
+        starts = torch.arange(0, x.nbytes, self.CHUNK, device=x.device)
+        self.chunks = len(starts)
+        slot = (
+            self._ask("CompressGetMaxOutputChunkSize", (self.CHUNK, self.settings["Compress"])) + 255
+        ) & -256
+        scratch = max(
+            self._ask(f"{way}GetTempSize", (self.chunks, self.CHUNK, s), (x.nbytes, 0))
+            for way, s in self.settings.items()
+        )
+        self.slots, self.scratch = (
+            x.new_empty(n, dtype=torch.uint8) for n in (slot * self.chunks, scratch + 256)
+        )
+        self.lengths, self.sizes = (x.nbytes - starts).clamp(max=self.CHUNK), torch.zeros_like(starts)
+        self.tables = (
+            starts + x.data_ptr(),
+            starts // self.CHUNK * slot + self.slots.data_ptr(),
+            starts + self.restored.data_ptr(),
+            torch.zeros_like(starts),
+            torch.zeros_like(starts, dtype=torch.int32),
+        )
+        sources, slots, targets, written, statuses = self.tables
+        work = (self.chunks, self.scratch, len(self.scratch))
+        self.encode = self._bind(
+            "Compress", sources, self.lengths, self.CHUNK, *work, slots, self.sizes, statuses
+        )
+        self.decode = self._bind(
+            "Decompress", slots, self.sizes, self.lengths, written, *work, targets, statuses
+        )
+
+    @property
+    def nbytes(self):
+        return self.sizes.sum().item()
+
+    @staticmethod
+    def _convert(arguments):
+        numbers = (a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments)
+        return [ctypes.c_size_t(a) if isinstance(a, int) else a for a in numbers]
+
+    def _ask(self, name, before, after=()):
+        answer = ctypes.c_size_t()
+        if getattr(nvcomp_library(), f"nvcompBatchedANS{name}")(
+            *self._convert((*before, ctypes.byref(answer), *after))
+        ):
+            raise RuntimeError(f"nvCOMP's {name} failed")
+        return answer.value
+
+    def _bind(self, way, *arguments):
+        function = getattr(nvcomp_library(), f"nvcompBatchedANS{way}Async")
+        fixed = self._convert((*arguments[:-1], self.settings[way], arguments[-1]))
+
+        def call():
+            if function(*fixed, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
+                raise RuntimeError(f"nvCOMP's {way} failed")
+
+        return call
+
+
+class ZipNn:
+    """ZipNN overwrites what it compresses, so each call gets a copy that is made untimed."""
+
+    def __init__(self, x):
+        from zipnn import ZipNN
+
+        codec, victim = ZipNN(input_format="torch", threads=torch.get_num_threads()), x.clone()
+
+        def encode():
+            self.blob = codec.compress(victim)
+
+        def decode():
+            self.restored = codec.decompress(self.blob)
+
+        encode.prepare = lambda: victim.copy_(x)
+        self.encode, self.decode = encode, decode
+
+    @property
+    def nbytes(self):
+        return len(self.blob)

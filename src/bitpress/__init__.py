@@ -1,0 +1,45 @@
+"""Keeps model tensors small on the GPU, the wire and disk."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "Batch": "lossless.batch",
+    "Compressed": "lossless.compressed",
+    "CorruptDataError": "_core.errors",
+    "compress": "lossless.ops",
+    "compress_batch": "lossless.ops",
+    "compress_bound": "lossless.serving",
+    "compress_into": "lossless.serving",
+    "compressed_size": "lossless.serving",
+    "decompress": "lossless.ops",
+    "decompress_batch": "lossless.ops",
+    "decompress_into": "lossless.serving",
+}
+
+if TYPE_CHECKING:
+    from bitpress._core.errors import CorruptDataError as CorruptDataError
+    from bitpress.lossless.batch import Batch as Batch
+    from bitpress.lossless.compressed import Compressed as Compressed
+    from bitpress.lossless.ops import compress as compress
+    from bitpress.lossless.ops import compress_batch as compress_batch
+    from bitpress.lossless.ops import decompress as decompress
+    from bitpress.lossless.ops import decompress_batch as decompress_batch
+    from bitpress.lossless.serving import compress_bound as compress_bound
+    from bitpress.lossless.serving import compress_into as compress_into
+    from bitpress.lossless.serving import compressed_size as compressed_size
+    from bitpress.lossless.serving import decompress_into as decompress_into
+else:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bitpress' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"bitpress.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

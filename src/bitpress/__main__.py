@@ -1,0 +1,3 @@
+from bitpress.cli import app
+
+app(prog_name="bitpress")

@@ -1,0 +1,1 @@
+"""Pieces that every family of operations shares."""

@@ -1,0 +1,105 @@
+"""Triton device functions on addresses and 32-bit words.
+
+ARCH is the CUDA capability, or 0 where inline PTX is not to be had.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+Words: TypeAlias = tl.tuple
+
+
+@triton.jit
+def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return address.to(tl.int64).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def rotate_left(x: tl.tensor, BY: tl.constexpr) -> tl.tensor:
+    return (x << BY) | (x >> (32 - BY))
+
+
+@triton.jit
+def popcount(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0:
+        x = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [x], tl.uint32, True, 1)
+    else:
+        x -= (x >> 1) & 0x55555555
+        x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+        x = (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+    return x
+
+
+@triton.jit
+def pick_bytes(a: tl.tensor, b: tl.tensor, PICKS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """Byte k of the result is the byte of a (0 to 3) or b (4 to 7) that hex digit k of PICKS names."""
+    if ARCH > 0:
+        picks = tl.full(a.shape, PICKS, tl.uint32)
+        out = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, picks], tl.uint32, True, 1
+        )
+    else:
+        out = tl.full(a.shape, 0, tl.uint32)
+        for k in tl.static_range(4):
+            source = b if (PICKS >> (4 * k)) & 4 else a
+            out |= ((source >> (8 * ((PICKS >> (4 * k)) & 3))) & 255) << (8 * k)
+    return out
+
+
+@triton.jit
+def pick_bits(a: tl.tensor, b: tl.tensor, FROM_A: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """The bits of a where FROM_A is set, and of b elsewhere."""
+    mask = tl.full(a.shape, FROM_A, tl.uint32)
+    if ARCH > 0:
+        out = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [a, b, mask], tl.uint32, True, 1
+        )
+    else:
+        out = b ^ ((a ^ b) & mask)
+    return out
+
+
+@triton.jit
+def test_bit(flags: tl.tensor, BIT: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    """Bit BIT of `flags` as a mask, and as an int64 to step an address by."""
+    if ARCH > 0:  # kept from the optimiser, which would extract the bit twice
+        flag = tl.full(flags.shape, 1 << BIT, tl.uint32)
+        alone = tl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [flags, flag], tl.uint32, True, 1)
+    else:
+        alone = flags & (1 << BIT)
+    return alone != 0, (alone >> BIT).to(tl.int64)
+
+
+@triton.jit
+def invert(x: tl.tensor) -> tl.tensor:
+    """`~x` for uint32, which Triton's interpreter rejects."""
+    return x ^ 0xFFFFFFFF
+
+
+@triton.jit
+def let_next_start(ARCH: tl.constexpr) -> None:
+    if ARCH >= 90:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous(ARCH: tl.constexpr) -> None:
+    if ARCH >= 90:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def walk_offsets(walk: Words, first: tl.tensor, ahead: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Where items `first + ahead` lie (see walk.py), for a scalar `first` and `ahead` below LIMIT."""
+    offsets = (first + ahead) * walk[0]
+    for dim in tl.static_range(1, len(walk), 2):
+        span = walk[dim].to(tl.int64)
+        passed = first // span
+        # Cutting the span to LIMIT keeps the division for each item in 32 bits.
+        short = tl.minimum(span, LIMIT).to(tl.uint32)
+        behind = short - tl.minimum((passed + 1) * span - first, LIMIT).to(tl.uint32)
+        offsets += (passed + ((behind + ahead.to(tl.uint32)) // short).to(tl.int64)) * walk[dim + 1]
+    return offsets

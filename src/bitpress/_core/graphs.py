@@ -1,0 +1,41 @@
+"""How operations meet `torch.compile` and CUDA graphs.
+
+Eager calls skip torch's dispatcher, which would cost more than a small kernel takes. The operators
+registered here are for compiled graphs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_library = torch.library.Library("bitpress", "DEF")
+
+
+def register(schema: str, function: Callable[..., None], capturable: bool = True) -> Any:
+    """Defines an operator that fills some of its arguments and returns nothing."""
+    name = _library.define(schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bitpress::{name}", lambda *_, **__: None, lib=_library)
+    return getattr(torch.ops.bitpress, name).default
+
+
+def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes `torch.compile` break its graph around `function` instead of tracing into it."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Not `disable` as a decorator: that imports the whole compiler.
+        run: Callable[P, T] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return wrapper
+
+
+def refuse_capture(x: torch.Tensor, call: str, instead: str) -> None:
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{call} cannot be captured in a CUDA graph; {instead}")

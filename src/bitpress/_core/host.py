@@ -1,0 +1,134 @@
+"""Numba building blocks for CPU kernels that work on raw addresses.
+
+Kernels compute in int64 throughout, because Numba turns a mix of int64 and uint64 into floats.
+So `>>` copies the sign bit, and wants a mask after it.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Row = NDArray[np.int64]
+_I64 = ir.IntType(64)
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+
+# A child forked while another thread compiles would inherit this lock held for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+# A part of a kernel: callable from other compiled code only.
+part = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+# A part that is merged into its callers, so that their constants and stack buffers reach its loops.
+inlined = numba.njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True
+)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles on first call, runs without the GIL, and is cached on disk if any folder is writable."""
+    compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        pass
+    return compiled
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """An indexable pointer to `dtype` at an integer address."""
+    result = types.CPointer(dtype.dtype)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), build
+
+
+@intrinsic(prefer_literal=True)
+def stack_bytes(_: Any, size: Any) -> Any:
+    """The address of `size` bytes, a constant, that live until the calling function returns."""
+
+    def build(_context: Any, builder: Any, _: Any, _args: Any) -> Any:
+        with builder.goto_entry_block():
+            space = builder.alloca(ir.ArrayType(ir.IntType(8), size.literal_value))
+        space.align = 64
+        return builder.ptrtoint(space, _I64)
+
+    return types.int64(size), build
+
+
+@intrinsic
+def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """memcpy."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def fetch_add(_: Any, address: Any, amount: Any) -> Any:
+    """Atomically adds to the int64 at `address` and returns what it held."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], _I64.as_pointer()), args[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), build
+
+
+@intrinsic
+def popcount(_: Any, x: Any) -> Any:
+    return types.int64(types.int64), lambda _context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def trailing_zeros(_: Any, x: Any) -> Any:
+    return types.int64(types.int64), lambda _context, builder, _, args: builder.cttz(
+        args[0], cgutils.false_bit
+    )
+
+
+@inlined
+def _copy_strided(target: Any, target_stride: int, source: Any, source_stride: int, count: int) -> None:
+    for i in range(count):
+        target[i * target_stride] = source[i * source_stride]
+
+
+@part
+def move_items(values: int, walk: Row, item: int, first: int, count: int, flat: int, gather: bool) -> None:
+    """Copies `count` items from number `first` of a walked tensor (see walk.py) to `flat`, or back."""
+    stride, stop = walk[0], first + count
+    while first < stop:
+        offset, length = first * stride, stop - first
+        for dim in range(1, len(walk), 2):
+            passed = first // walk[dim]
+            offset += passed * walk[dim + 1]
+            length = min(length, (passed + 1) * walk[dim] - first)
+        at = values + offset * item
+        to, to_stride, start, start_stride = (flat, 1, at, stride) if gather else (at, stride, flat, 1)
+        if stride == 1:
+            copy(to, start, length * item)
+        elif item == 1:
+            _copy_strided(pointer(to, np.uint8), to_stride, pointer(start, np.uint8), start_stride, length)
+        elif item == 2:
+            _copy_strided(pointer(to, np.uint16), to_stride, pointer(start, np.uint16), start_stride, length)
+        else:
+            _copy_strided(pointer(to, np.uint32), to_stride, pointer(start, np.uint32), start_stride, length)
+        first += length
+        flat += length * item

@@ -1,0 +1,75 @@
+"""Allocation and copies.
+
+Nothing here runs one of torch's parallel CPU operators: they hang in a process forked from one
+that has used them.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+CPU = torch.device("cpu")
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
+_libc = ctypes.CDLL(None) if _MADV_HUGEPAGE else None
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    # Faulting fresh memory in 4 KiB at a time takes longer than decoding into it.
+    if _libc is not None and size >= 2 * _HUGE_PAGE:
+        skip = -address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), _MADV_HUGEPAGE)
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, in huge pages where the system grants them."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    if out.is_cpu:
+        _ask_for_huge_pages(out.data_ptr(), out.nbytes)
+    return out
+
+
+def blank_bytes(size: int) -> tuple[bytes, Bytes]:
+    """An unfilled `bytes` and a writable view of it, which spares a result its last copy."""
+    blob: bytes = _new_bytes(None, size)
+    address = np.frombuffer(blob, np.uint8).ctypes.data
+    _ask_for_huge_pages(address, size)
+    return blob, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+def borrow(data: Bytes) -> torch.Tensor:
+    """A tensor on the memory of `data`, which may be read-only and must outlive it."""
+    if not data.size:
+        return torch.empty(0, dtype=torch.uint8, device=CPU)
+    return torch.frombuffer((ctypes.c_uint8 * data.size).from_address(data.ctypes.data), dtype=torch.uint8)
+
+
+def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Copies between flat uint8 tensors of one length, and returns `target`."""
+    if target.is_cpu and source.is_cpu:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.numel())
+        return target
+    return target.copy_(source)
+
+
+def clone_bytes(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a flat uint8 tensor in memory of its own."""
+    return copy_bytes(empty(source.numel(), torch.uint8, device), source)
+
+
+def clone_each(sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    """`clone_bytes` for many tensors on one device, in few launches."""
+    if sources[0].is_cpu:
+        return [clone_bytes(source, CPU) for source in sources]
+    clones = [torch.empty_like(source) for source in sources]
+    torch._foreach_copy_(clones, sources)
+    return clones

@@ -1,0 +1,56 @@
+"""Checks on the buffers that callers own."""
+
+import ctypes
+
+import torch
+
+from bitpress._core.checks import check_tensor
+from bitpress._core.errors import CorruptDataError
+from bitpress.lossless.jobs import Plan
+from bitpress.lossless.stream import HEAD
+
+ALIGNMENT = 16
+
+
+def check_buffer(buffer: torch.Tensor, name: str) -> None:
+    check_tensor(buffer, name)
+    if buffer.dtype is not torch.uint8:
+        raise TypeError(f"{name} must have dtype torch.uint8, got {buffer.dtype}")
+    if buffer.dim() != 1 or not buffer.is_contiguous():
+        shape = tuple(buffer.shape)
+        raise ValueError(
+            f"{name} must be 1-D and contiguous, got shape {shape} and strides {buffer.stride()}"
+        )
+    if buffer.data_ptr() % ALIGNMENT:
+        raise ValueError(f"{name} must start at a multiple of {ALIGNMENT} bytes")
+
+
+def check_pair(plan: Plan, x: torch.Tensor, buffer: torch.Tensor, name: str) -> None:
+    """Requires a buffer on the device of `x` and apart from it."""
+    check_buffer(buffer, name)
+    if buffer.device != x.device:
+        raise ValueError(f"{name} is on {buffer.device} but its tensor is on {x.device}")
+    if plan.extent and -buffer.numel() < buffer.data_ptr() - x.data_ptr() < plan.extent:
+        raise ValueError(f"{name} overlaps its tensor")
+
+
+def check_room(plan: Plan, buffer: torch.Tensor, name: str) -> None:
+    """Requires room for any values."""
+    needed = plan.layout.fixed + plan.layout.spare
+    if buffer.numel() < needed:
+        raise ValueError(
+            f"{name} has {buffer.numel()} bytes but needs {needed}; size it with compress_bound()"
+        )
+
+
+def check_holds(least: int, buffer: torch.Tensor, name: str) -> None:
+    if buffer.numel() < least:
+        raise CorruptDataError(f"{name} is cut short: it has {buffer.numel()} bytes of at least {least}")
+
+
+def read_head(stream: torch.Tensor) -> tuple[int, int]:
+    """A stream's size and tag. Waits for the device."""
+    check_holds(HEAD, stream, "buffer")
+    head = stream if stream.is_cpu else stream[:HEAD].cpu()
+    size, tag = (ctypes.c_int64 * 2).from_address(head.data_ptr())
+    return size, tag

@@ -1,0 +1,1 @@
+"""The fast level: three bits an exponent, from a window that each block picks."""

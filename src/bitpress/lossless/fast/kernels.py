@@ -1,0 +1,345 @@
+"""The fast level's Triton kernels. A program codes one block, or copies the remainder.
+
+Constants: ITEM is the bytes a value, EXPONENT its exponent bits (0: stored as it is), QUADS says
+that four neighbouring values can be moved at once, and STEPS is the length of the walk.
+"""
+
+import triton
+import triton.language as tl
+
+from bitpress._core.device import (
+    Words,
+    invert,
+    let_next_start,
+    pointer,
+    popcount,
+    test_bit,
+    wait_for_previous,
+    walk_offsets,
+)
+from bitpress._core.launch import Kernel
+from bitpress.lossless.device_jobs import (
+    COUNT,
+    FIXED,
+    HEAD,
+    LINE,
+    ROOM,
+    RUNS,
+    STREAM,
+    TAG,
+    VALUES,
+    copy_items,
+    find_work,
+    has_tag,
+    read_job,
+)
+from bitpress.lossless.fast import layout
+from bitpress.lossless.fast.planes import from_codes, merge_row, pick_window, split_row, to_codes, transpose
+
+BLOCK, GRANULE, LANES = map(tl.constexpr, (layout.BLOCK, layout.GRANULE, layout.COLUMNS // 4))
+MODE_SHIFT, LENGTH_SHIFT = tl.constexpr(layout.MODE_SHIFT), tl.constexpr(layout.LENGTH_SHIFT)
+OFFSET_SHIFT, LENGTH_MASK = tl.constexpr(layout.OFFSET_SHIFT), tl.constexpr(layout.LENGTH_MASK)
+VERBATIM = tl.constexpr(layout.VERBATIM)
+REMAINDER_AT, RECORDS_AT, FIELDS = map(tl.constexpr, (layout.REMAINDER_AT, layout.RECORDS_AT, layout.FIELDS))
+
+
+@triton.jit
+def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """Pointers to WORDS words for each lane, known to be aligned for one access."""
+    return tl.multiple_of(
+        pointer(address, tl.uint32)[:, None] + tl.arange(0, WORDS)[None, :], (4 * WORDS, 4 * WORDS)
+    )
+
+
+@triton.jit
+def _load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr) -> Words:
+    x = tl.load(_word_pointers(address, WORDS), inside[:, None])
+    if WORDS == 4:
+        even, odd = tl.split(tl.reshape(x, (LANES, 2, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        words: Words = (a, b, c, d)
+    else:
+        words = tl.split(x)
+    return words
+
+
+@triton.jit
+def _store_words(address: tl.tensor, words: Words, inside: tl.tensor) -> None:
+    if len(words) == 4:
+        x = tl.reshape(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])), (LANES, 4))
+    else:
+        x = tl.join(words[0], words[1])
+    tl.store(_word_pointers(address, len(words)), x, inside[:, None])
+
+
+@triton.jit
+def _address(
+    job: Words, walk: Words, first: tl.tensor, ahead: tl.tensor, ITEM: tl.constexpr, QUADS: tl.constexpr
+) -> tl.tensor:
+    if QUADS and len(walk) == 1:
+        address = job[VALUES] + first * ITEM + ahead * ITEM
+    else:
+        address = job[VALUES] + walk_offsets(walk, first, ahead, BLOCK) * ITEM
+    return address
+
+
+@triton.jit
+def _load_row(
+    job: Words,
+    walk: Words,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    inside: tl.tensor,
+    ITEM: tl.constexpr,
+    QUADS: tl.constexpr,
+) -> Words:
+    """Each lane's four values from number `first + ahead`, as words."""
+    words: Words = ()
+    if QUADS:
+        words = _load_words(_address(job, walk, first, ahead, ITEM, True), inside, ITEM)
+    else:
+        for k in tl.static_range(4):
+            address = _address(job, walk, first, ahead + k, ITEM, False)
+            words += (tl.load(pointer(address, tl.uint16 if ITEM == 2 else tl.uint32), inside).to(tl.uint32),)
+        if ITEM == 2:
+            words = (words[0] | (words[1] << 16), words[2] | (words[3] << 16))
+    return words
+
+
+@triton.jit
+def _store_row(
+    job: Words,
+    walk: Words,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    words: Words,
+    inside: tl.tensor,
+    QUADS: tl.constexpr,
+) -> None:
+    ITEM: tl.constexpr = len(words)
+    if QUADS:
+        _store_words(_address(job, walk, first, ahead, ITEM, True), words, inside)
+    else:
+        for k in tl.static_range(4):
+            address = _address(job, walk, first, ahead + k, ITEM, False)
+            if ITEM == 2:
+                tl.store(pointer(address, tl.uint16), (words[k // 2] >> (k % 2 * 16)).to(tl.uint16), inside)
+            else:
+                tl.store(pointer(address, tl.uint32), words[k], inside)
+
+
+@triton.jit
+def _record(job: Words, block: tl.tensor, ITEM: tl.constexpr, EXPONENT: tl.constexpr) -> tl.tensor:
+    return job[STREAM] + job[RECORDS_AT] + block * (BLOCK // 8 * (8 * ITEM - EXPONENT + 3))
+
+
+@triton.jit
+def _encode_block(
+    job: Words,
+    walk: Words,
+    block: tl.tensor,
+    columns: tl.tensor,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    column = tl.arange(0, LANES) * 4
+    inside = column < columns
+    record = _record(job, block, ITEM, EXPONENT)
+    rests = record + column + 8 * (ITEM - 2) * columns
+
+    loaded: Words = ()
+    for r in tl.static_range(8):
+        loaded += (_load_row(job, walk, block * BLOCK, r * columns + column, inside, ITEM, QUADS),)
+    rows: Words = ()
+    for r in tl.static_range(8):
+        fields, rest, lows = split_row(loaded[r], ARCH)
+        rows += (fields,)
+        tl.store(pointer(rests + r * columns, tl.uint32), rest, inside)
+        if ITEM == 4:
+            _store_words(record + 2 * column + 2 * r * columns, lows, inside)
+
+    planes = transpose(rows, ARCH)
+    exponents = planes[8 - EXPONENT :]
+    low, mode, zeros = pick_window(rows, exponents, inside, 8 * columns, ARCH)
+    codes = to_codes(exponents, low, mode, zeros)
+    escaped = tl.where(inside, codes[0] & codes[1] & codes[2], 0)
+    escapes = popcount(escaped, ARCH).to(tl.int32)
+    length = tl.sum(escapes)
+    verbatim = length > (EXPONENT - 3) * columns
+    length = tl.minimum(length, (EXPONENT - 3) * columns)
+
+    wait_for_previous(ARCH)
+    padded = (length + 3) & -4
+    offset = tl.atomic_add(pointer(job[STREAM], tl.int64), padded.to(tl.int64), sem="relaxed") - job[FIXED]
+    for k in tl.static_range(11 - EXPONENT):
+        plane = tl.where(verbatim, exponents[k], codes[k]) if k < 3 else planes[k - 3]
+        tl.store(pointer(rests + (8 + k) * columns, tl.uint32), plane, inside)
+    entry = tl.where(verbatim, VERBATIM << MODE_SHIFT, (low | (mode << MODE_SHIFT)).to(tl.int32))
+    entry = (entry | (length << LENGTH_SHIFT)).to(tl.int64) | (offset << (OFFSET_SHIFT - 2))
+    tl.store(pointer(job[STREAM] + HEAD + 8 * block, tl.int64), entry)
+
+    run = job[RUNS] + offset
+    if verbatim:
+        for k in tl.static_range(EXPONENT - 3):
+            tl.store(pointer(run + column + k * columns, tl.uint32), exponents[3 + k], inside)
+    else:
+        lane = tl.arange(0, LANES)
+        tl.store(pointer(run + length + lane, tl.uint8), 0, length + lane < padded)
+        at = run + (tl.cumsum(escapes, 0) - escapes)
+        for bit in tl.static_range(32):
+            hit, step = test_bit(escaped, bit, ARCH)
+            tl.store(pointer(at, tl.uint8), (rows[bit % 8] >> (bit // 8 * 8)).to(tl.uint8), hit)
+            at += step
+
+
+@triton.jit
+def _decode_block(
+    job: Words,
+    walk: Words,
+    block: tl.tensor,
+    columns: tl.tensor,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    column = tl.arange(0, LANES) * 4
+    inside = column < columns
+    record = _record(job, block, ITEM, EXPONENT)
+    rests = record + column + 8 * (ITEM - 2) * columns
+
+    entry = tl.load(pointer(job[STREAM] + HEAD + 8 * block, tl.uint64))
+    tagged = has_tag(job)
+    stored: Words = ()
+    for k in tl.static_range(11 - EXPONENT):
+        stored += (tl.load(pointer(rests + (8 + k) * columns, tl.uint32), inside),)
+    others: Words = ()
+    for r in tl.static_range(8):
+        lows = _load_words(record + 2 * column + 2 * r * columns, inside, 2) if ITEM == 4 else ()
+        others += ((tl.load(pointer(rests + r * columns, tl.uint32), inside), lows),)
+
+    offset = (entry >> OFFSET_SHIFT).to(tl.int64) * 4
+    details = entry.to(tl.uint32)
+    mode, length = (details >> MODE_SHIFT) & 3, ((details >> LENGTH_SHIFT) & LENGTH_MASK).to(tl.int32)
+    run = job[RUNS] + offset
+    sound = tl.broadcast_to(tagged & (offset + length <= job[ROOM]), (LANES,))
+    codes = stored[:3]
+    if mode >= VERBATIM:
+        sound &= (mode == VERBATIM) & (length == (EXPONENT - 3) * columns)
+        planes = stored[3:] + codes
+        for k in tl.static_range(EXPONENT - 3):
+            planes += (tl.load(pointer(run + column + k * columns, tl.uint32), inside & sound),)
+        rows = transpose(planes, ARCH)
+    else:
+        escaped = tl.where(inside, codes[0] & codes[1] & codes[2], 0)
+        escapes = popcount(escaped, ARCH).to(tl.int32)
+        end = tl.cumsum(escapes, 0)
+        sound &= end <= length
+        escaped = tl.where(sound, escaped, 0)
+        at = run + (end - escapes)
+        found: Words = ()
+        for bit in tl.static_range(32):
+            hit, step = test_bit(escaped, bit, ARCH)
+            found += (tl.load(pointer(at, tl.uint8), hit, 0).to(tl.uint32),)
+            at += step
+
+        mantissas: Words = ()
+        for k in tl.static_range(8 - EXPONENT):
+            mantissas += (stored[3 + k] & invert(escaped),)
+        coded = transpose(mantissas + from_codes(codes, details, mode, EXPONENT), ARCH)
+        rows = ()
+        for r in tl.static_range(8):
+            rows += (
+                coded[r] + found[r] + (found[8 + r] << 8) + (found[16 + r] << 16) + (found[24 + r] << 24),
+            )
+
+    # What cannot be decoded comes out as all ones, which is NaN.
+    poison = tl.where(sound, 0, -1).to(tl.uint32)
+    for r in tl.static_range(8):
+        rest, lows = others[r]
+        if ITEM == 4:
+            lows = (lows[0] | poison, lows[1] | poison)
+        words = merge_row(rows[r] | poison, rest | poison, lows, ARCH)
+        _store_row(job, walk, block * BLOCK, r * columns + column, words, inside, QUADS)
+
+
+@triton.jit
+def _code(
+    job: Words,
+    walk: Words,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BATCH: tl.constexpr,
+    ARCH: tl.constexpr,
+    ENCODE: tl.constexpr,
+) -> None:
+    job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
+    in_blocks = job[COUNT] & -GRANULE
+    left = in_blocks - block * BLOCK
+    if left <= 0:
+        if ENCODE:
+            wait_for_previous(ARCH)
+        flat = job[STREAM] + job[REMAINDER_AT]
+        copy_items(job, walk, in_blocks, job[COUNT] - in_blocks, flat, ITEM, GRANULE, 1, ENCODE)
+    elif EXPONENT == 0:
+        flat = job[STREAM] + job[RECORDS_AT] + block * (BLOCK * ITEM)
+        copy_items(job, walk, block * BLOCK, left, flat, ITEM, BLOCK, 4 if QUADS else 1, ENCODE)
+        if ENCODE:
+            wait_for_previous(ARCH)
+    else:
+        step: tl.constexpr = _encode_block if ENCODE else _decode_block
+        # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
+        if ARCH > 0 and QUADS and STEPS == 1 and left >= BLOCK:
+            step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
+        else:
+            step(job, walk, block, tl.minimum(left, BLOCK).to(tl.int32) >> 3, ITEM, EXPONENT, QUADS, ARCH)
+
+
+@triton.jit
+def start_kernel(job: Words, STEPS: tl.constexpr, BATCH: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Writes one stream's head, whose size then serves to hand out runs, and zeroes its padding."""
+    let_next_start(ARCH)
+    own = read_job(job[0], tl.program_id(0), FIELDS, STEPS)[0] if BATCH else job
+    word = tl.arange(0, LINE // 8)
+    last_line = own[RECORDS_AT] - LINE + 8 * word
+    tl.store(pointer(own[STREAM].to(tl.int64) + last_line, tl.int64), 0, last_line >= HEAD)
+    tl.store(pointer(own[STREAM], tl.int64), own[FIXED])
+    tl.store(pointer(own[STREAM], tl.int64) + 1, own[TAG])
+
+
+@triton.jit
+def encode_kernel(
+    job: Words,
+    walk: Words,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BATCH: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    _code(job, walk, ITEM, EXPONENT, QUADS, STEPS, BATCH, ARCH, True)
+
+
+@triton.jit
+def decode_kernel(
+    job: Words,
+    walk: Words,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BATCH: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    _code(job, walk, ITEM, EXPONENT, QUADS, STEPS, BATCH, ARCH, False)
+
+
+start = Kernel(start_kernel, 32)
+encode = Kernel(encode_kernel, LANES.value, overlaps=True)
+decode = Kernel(decode_kernel, LANES.value)

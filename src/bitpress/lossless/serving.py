@@ -1,0 +1,86 @@
+"""Compression into buffers that the caller owns, with no allocation or synchronisation."""
+
+import torch
+from torch.autograd.graph import increment_version
+
+from bitpress._core.checks import check_output, resolved
+from bitpress._core.errors import CorruptDataError
+from bitpress._core.graphs import outside_graphs, refuse_capture, register
+from bitpress.lossless import backends
+from bitpress.lossless.buffers import check_buffer, check_holds, check_pair, check_room, read_head
+from bitpress.lossless.jobs import make_job, plan_for, plan_output
+from bitpress.lossless.stream import LINE
+
+
+def compress_bound(count: int, dtype: torch.dtype) -> int:
+    """The bytes that a buffer needs for any `count` or fewer values of `dtype`.
+
+    That is their own size, 1 byte for each 512 values, and 256, rounded up to a multiple of 128 so
+    that buffers can be cut from one pool.
+    """
+    if count < 0:
+        raise ValueError(f"count must not be negative, got {count}")
+    return (count * dtype.itemsize + count // 512 + 3 * LINE - 1) // LINE * LINE
+
+
+def compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str = "fast") -> None:
+    """Compresses `x` into the start of `buffer`, on the current stream.
+
+    `buffer` is a flat uint8 tensor on the same device, aligned to 16 bytes and sized by
+    `compress_bound`. Only its first `compressed_size(buffer)` bytes need to be kept or sent.
+    """
+    if torch.compiler.is_compiling():
+        _compress_op(x.detach(), buffer, level)
+    else:
+        _compress_into(x, buffer, level)
+
+
+def decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str = "fast") -> None:
+    """Fills `out`, which may be strided, from what `compress_into` wrote, on the current stream.
+
+    `out` must have the dtype and number of values that were compressed. If it does not, or the
+    buffer is cut short, the CPU raises `CorruptDataError`. A GPU cannot raise without waiting, so
+    it sets every bit of the values that it cannot decode, which makes them NaN.
+    """
+    if torch.compiler.is_compiling():
+        _decompress_op(buffer, out, level)
+    else:
+        _decompress_into(buffer, out, level)
+
+
+@outside_graphs
+def compressed_size(buffer: torch.Tensor) -> int:
+    """The bytes of `buffer` that are in use. Waits for the device.
+
+    The number is the little-endian int64 at the buffer's start, where it can also be read without
+    waiting: `buffer[:8].view(torch.int64)`.
+    """
+    check_buffer(buffer, "buffer")
+    refuse_capture(buffer, "compressed_size()", "read buffer[:8].view(torch.int64)")
+    size, _ = read_head(buffer)
+    if not LINE <= size <= buffer.numel():
+        raise CorruptDataError(
+            f"buffer holds no whole stream: its head claims {size} of {buffer.numel()} bytes"
+        )
+    return size
+
+
+def _compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str) -> None:
+    x = resolved(x, "x")
+    plan = plan_for(x, level)
+    check_pair(plan, x, buffer, "buffer")
+    check_room(plan, buffer, "buffer")
+    backends.encode(make_job(plan, x, buffer))
+
+
+def _decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str) -> None:
+    check_output(out, "out")
+    plan = plan_output(out, level, "out")
+    check_pair(plan, out, buffer, "buffer")
+    check_holds(plan.layout.fixed, buffer, "buffer")
+    backends.decode(make_job(plan, out, buffer))
+    increment_version(out)
+
+
+_compress_op = register("compress_into(Tensor x, Tensor(a!) buffer, str level) -> ()", _compress_into)
+_decompress_op = register("decompress_into(Tensor buffer, Tensor(a!) out, str level) -> ()", _decompress_into)

@@ -1,0 +1,39 @@
+"""What the streams of all levels have in common.
+
+A stream is a fixed part, whose size is known before encoding, followed by runs, whose sizes
+depend on the data. It opens with a head of two int64: the stream's size, and a tag.
+"""
+
+from typing import NamedTuple
+
+import xxhash
+
+VERSION = 1
+HEAD = 16
+LINE = 128  # the bulk of a stream starts on a GPU cache line
+
+# A job is a tuple of integers that tells a kernel about one tensor. It opens with the addresses of
+# the values, the fixed part and the runs, and the bytes of room there; a layout's fields follow.
+VALUES, STREAM, RUNS, ROOM, TAG, FIXED, COUNT = range(7)
+
+
+class Layout(NamedTuple):
+    fixed: int  # bytes
+    spare: int  # the most bytes that the runs can take
+    programs: int  # pieces of work that can run in any order
+    fields: tuple[int, ...]  # tag, fixed bytes, items, then what else the level's kernels need
+    constants: tuple[int, ...]  # bytes an item, then what else selects a variant of the kernels
+
+    @property
+    def tag(self) -> int:
+        return self.fields[0]
+
+
+def item_size(value_size: int) -> int:
+    """Kernels move items of 1, 2 or 4 bytes; wider values count as several."""
+    return min(value_size, 4)
+
+
+def stream_tag(level: str, dtype: str, values: int) -> int:
+    """Lets a decoder see in one load whether a buffer holds the kind of tensor that it was told."""
+    return xxhash.xxh3_64_intdigest(f"{VERSION} {level} {dtype} {values}".encode()) >> 1

@@ -1,0 +1,50 @@
+import os
+import zlib
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    torch.manual_seed(zlib.crc32(item.nodeid.encode()))
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """The device on which Triton kernels run: the GPU, or else the CPU through the interpreter."""
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    pytest.importorskip("triton")
+    from bitpress._core.launch import Kernel
+    from bitpress.lossless import backends
+
+    def interpret(self, _device, programs, arguments, constants):
+        if programs:
+            self.function[(programs,)](*arguments, *constants, 0)
+
+    monkeypatch.setattr(Kernel, "launch", interpret)
+    monkeypatch.setattr(backends, "uses_triton", lambda _: True)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["numba", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(request, backend):
+    """Runs a test on each back end."""
+    return torch.device("cpu") if backend == "numba" else request.getfixturevalue("triton_device")

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.helpers import run_python
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("family", ["fast"])
+def test_kernels_compile_without_spills(family, arch):
+    lines = run_python(
+        "import sys, tests.build_kernels as b; b.main(*sys.argv[1:])", family, arch
+    ).splitlines()
+    assert lines
+    assert [line for line in lines if not line.startswith("0 ")] == []
