@@ -11,7 +11,7 @@ FILE = Path(__file__).parent / "data" / "samples.safetensors"
 
 
 def load():
-    """`kv`: the demo's cache as (layers and kinds, heads, tokens, channels). `weights`: one layer's matrices."""
+    """`kv`: the demo's cache as (2 * layers, heads, tokens, channels). `weights`: one layer's matrices."""
     if not FILE.exists():
         from bitpress.cli import sample
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 Words: TypeAlias = tl.tuple
+REACH = tl.constexpr(1 << 15)
 
 
 @triton.jit
@@ -92,14 +93,28 @@ def wait_for_previous(ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
-def walk_offsets(walk: Words, first: tl.tensor, ahead: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """Where items `first + ahead` lie (see walk.py), for a scalar `first` and `ahead` below LIMIT."""
-    offsets = (first + ahead) * walk[0]
+def walk_addresses(
+    base: tl.tensor,
+    walk: Words,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    ITEM: tl.constexpr,
+    ADJACENT: tl.constexpr,
+) -> tl.tensor:
+    """Where items `first + ahead` lie (see walk.py), for a scalar `first` and `ahead` below REACH.
+
+    ADJACENT says that the walk's stride is 1.
+    """
+    step = ITEM if ADJACENT else walk[0] * ITEM
+    base += first * step
+    ahead = ahead.to(tl.uint32)
+    offsets = ahead.to(tl.int64) * step
     for dim in tl.static_range(1, len(walk), 2):
-        span = walk[dim].to(tl.int64)
+        span, jump = walk[dim], walk[dim + 1] * ITEM
         passed = first // span
-        # Cutting the span to LIMIT keeps the division for each item in 32 bits.
-        short = tl.minimum(span, LIMIT).to(tl.uint32)
-        behind = short - tl.minimum((passed + 1) * span - first, LIMIT).to(tl.uint32)
-        offsets += (passed + ((behind + ahead.to(tl.uint32)) // short).to(tl.int64)) * walk[dim + 1]
-    return offsets
+        base += passed * jump
+        # With the span cut to REACH, a 32-bit multiplication by its reciprocal divides exactly.
+        short = tl.minimum(span, REACH).to(tl.uint32)
+        behind = short - tl.minimum((passed + 1) * span - first, REACH).to(tl.uint32)
+        offsets += tl.umulhi(behind + ahead, 0xFFFFFFFF // short + 1).to(tl.int64) * jump
+    return base + offsets

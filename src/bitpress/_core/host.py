@@ -6,6 +6,7 @@ So `>>` copies the sign bit, and wants a mask after it.
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -40,10 +41,8 @@ inlined = numba.njit(
 def kernel(function: Callable[..., Any]) -> Any:
     """Compiles on first call, runs without the GIL, and is cached on disk if any folder is writable."""
     compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
-    try:
+    with suppress(RuntimeError):
         compiled.enable_caching()
-    except RuntimeError:
-        pass
     return compiled
 
 

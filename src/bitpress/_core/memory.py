@@ -43,7 +43,7 @@ def blank_bytes(size: int) -> tuple[bytes, Bytes]:
     blob: bytes = _new_bytes(None, size)
     address = np.frombuffer(blob, np.uint8).ctypes.data
     _ask_for_huge_pages(address, size)
-    return blob, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return blob, np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 def borrow(data: Bytes) -> torch.Tensor:
@@ -63,6 +63,8 @@ def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 def clone_bytes(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of a flat uint8 tensor in memory of its own."""
+    if source.is_cuda:
+        return source.to(device, copy=True)
     return copy_bytes(empty(source.numel(), torch.uint8, device), source)
 
 

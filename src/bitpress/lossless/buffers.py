@@ -51,6 +51,12 @@ def check_holds(least: int, buffer: torch.Tensor, name: str) -> None:
 def read_head(stream: torch.Tensor) -> tuple[int, int]:
     """A stream's size and tag. Waits for the device."""
     check_holds(HEAD, stream, "buffer")
-    head = stream if stream.is_cpu else stream[:HEAD].cpu()
-    size, tag = (ctypes.c_int64 * 2).from_address(head.data_ptr())
+    size, tag = stream[:HEAD].view(torch.int64).tolist()
     return size, tag
+
+
+def read_size(stream: torch.Tensor) -> int:
+    """The size of a stream that is known to have a head, in the fewest steps. Waits for the device."""
+    if stream.is_cpu:
+        return ctypes.c_int64.from_address(stream.data_ptr()).value
+    return int(stream[:8].view(torch.int64).item())

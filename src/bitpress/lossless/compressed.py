@@ -77,7 +77,7 @@ class Compressed:
 
         Raises `CorruptDataError` if the data is damaged, cut short or of an unknown version.
         """
-        device, data = _usable(device), np.frombuffer(blob, np.uint8)
+        device, data = _usable(device), np.frombuffer(memoryview(blob), np.uint8)
         try:
             return cls(_copied(parse(data), device))
         except CorruptDataError as error:

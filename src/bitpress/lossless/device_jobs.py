@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from bitpress._core.device import Words, pointer, walk_offsets
+from bitpress._core.device import Words, pointer, walk_addresses
 from bitpress.lossless import stream
 
 VALUES, STREAM, RUNS, ROOM, TAG, FIXED, COUNT = map(tl.constexpr, range(stream.COUNT + 1))
@@ -71,7 +71,7 @@ def copy_items(
     UNITS: tl.constexpr = (ITEM * GROUP + 3) // 4
     ahead = tl.arange(0, LIMIT // GROUP) * GROUP
     units, inside = tl.arange(0, UNITS)[None, :], (ahead < count)[:, None]
-    walked = pointer(job[VALUES] + walk_offsets(walk, first, ahead, LIMIT) * ITEM, UNIT)
+    walked = pointer(walk_addresses(job[VALUES], walk, first, ahead, ITEM, GROUP > 1), UNIT)
     walked = tl.multiple_of(walked[:, None] + units, (ITEM * GROUP, ITEM * GROUP))
     stored = pointer(flat + ahead * ITEM, UNIT)
     stored = tl.multiple_of(stored[:, None] + units, (ITEM * GROUP, ITEM * GROUP))

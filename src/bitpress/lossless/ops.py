@@ -10,7 +10,7 @@ from bitpress._core.checks import check_output, resolved
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.memory import clone_bytes, clone_each, empty
 from bitpress.lossless import backends
-from bitpress.lossless.buffers import read_head
+from bitpress.lossless.buffers import read_size
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.container import Parts
 from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
@@ -31,7 +31,7 @@ def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
         empty(plan.layout.spare, torch.uint8, device),
     )
     backends.encode(make_job(plan, x, fixed, scratch))
-    used = read_head(fixed)[0] - plan.layout.fixed if plan.layout.spare else 0
+    used = read_size(fixed) - plan.layout.fixed if plan.layout.spare else 0
     return Compressed(Parts(level, x.dtype, x.shape, fixed, clone_bytes(scratch[:used], device)))
 
 
@@ -66,8 +66,8 @@ def compress_batch(tensors: Iterable[torch.Tensor], level: str = "fast") -> list
 def decompress_batch(batch: Iterable[Compressed]) -> list[torch.Tensor]:
     """`decompress` for many tensors, with one launch for each kind of tensor."""
     jobs = [_decode_job(compressed, None, f"batch[{i}]") for i, compressed in enumerate(batch)]
-    for job in jobs:
-        refuse_capture(job.owners[0], "decompress_batch()", "use Batch")
+    for x in {job.device: job.owners[0] for job in jobs}.values():
+        refuse_capture(x, "decompress_batch()", "use Batch")
     for table in backends.make_tables(jobs):
         table.decode()
     return [job.owners[0] for job in jobs]
@@ -82,7 +82,7 @@ def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compress
     for table in backends.make_tables(list(map(make_job, plans, tensors, fixed, scratch))):
         table.encode()
     if device.type == "cpu":
-        sizes = [read_head(part)[0] for part in fixed]
+        sizes = list(map(read_size, fixed))
     else:
         sizes = torch.cat([part[:8] for part in fixed]).view(torch.int64).tolist()
     runs = clone_each(

@@ -249,7 +249,7 @@ def _encode_block(values: int, record: int, run: int, columns: int, item: int, b
     work, planes = stack_bytes(WORKSPACE), record + (item - 1) * ROWS * columns
     _split(values, record, work, columns, item)
     _transpose(work, 0, PLANES, columns)
-    entry: int = _to_codes(work, columns, 8) if bits == 8 else _to_codes(work, columns, 5)
+    entry = _to_codes(work, columns, 8) if bits == 8 else _to_codes(work, columns, 5)
     _move_strips(work, PLANES, 8 - bits, planes + 3 * columns, columns, True)
     if _mode(entry) == VERBATIM:
         _move_strips(work, PLANES + 8 - bits, 3, planes, columns, True)
@@ -289,17 +289,17 @@ def _decode_block(values: int, record: int, run: int, entry: int, columns: int, 
 
 @inlined
 def _blocks(job: Row) -> int:
-    return int(((job[COUNT] & -GRANULE) + BLOCK - 1) // BLOCK)
+    return ((job[COUNT] & -GRANULE) + BLOCK - 1) // BLOCK
 
 
 @inlined
 def _columns(job: Row, block: int) -> int:
-    return int(min((job[COUNT] & -GRANULE) - block * BLOCK, BLOCK) // ROWS)
+    return min((job[COUNT] & -GRANULE) - block * BLOCK, BLOCK) // ROWS
 
 
 @inlined
 def _record(job: Row, block: int, item: int, bits: int) -> int:
-    return int(job[STREAM] + job[RECORDS_AT] + block * COLUMNS * (8 * item - (bits - 3 if bits else 0)))
+    return job[STREAM] + job[RECORDS_AT] + block * COLUMNS * (8 * item - (bits - 3 if bits else 0))
 
 
 @inlined
@@ -401,7 +401,7 @@ def order_runs(job: Row, target: int, item: int, bits: int) -> bool:
         copy(target + used, job[RUNS] + _offset(entry), length)
         index[block] = entry & (1 << OFFSET_SHIFT) - 1 | used << OFFSET_SHIFT - 2
         used += length
-    return bool(used == job[ROOM])
+    return used == job[ROOM]
 
 
 @kernel
@@ -421,4 +421,4 @@ def is_sound(job: Row, item: int, bits: int) -> bool:
         if _mode(entry) > VERBATIM or _length(entry) != needed or _offset(entry) != used:
             return False
         used += _padded_length(entry)
-    return bool(used == job[ROOM])
+    return used == job[ROOM]

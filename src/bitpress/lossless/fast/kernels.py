@@ -15,7 +15,7 @@ from bitpress._core.device import (
     popcount,
     test_bit,
     wait_for_previous,
-    walk_offsets,
+    walk_addresses,
 )
 from bitpress._core.launch import Kernel
 from bitpress.lossless.device_jobs import (
@@ -74,17 +74,6 @@ def _store_words(address: tl.tensor, words: Words, inside: tl.tensor) -> None:
 
 
 @triton.jit
-def _address(
-    job: Words, walk: Words, first: tl.tensor, ahead: tl.tensor, ITEM: tl.constexpr, QUADS: tl.constexpr
-) -> tl.tensor:
-    if QUADS and len(walk) == 1:
-        address = job[VALUES] + first * ITEM + ahead * ITEM
-    else:
-        address = job[VALUES] + walk_offsets(walk, first, ahead, BLOCK) * ITEM
-    return address
-
-
-@triton.jit
 def _load_row(
     job: Words,
     walk: Words,
@@ -97,10 +86,10 @@ def _load_row(
     """Each lane's four values from number `first + ahead`, as words."""
     words: Words = ()
     if QUADS:
-        words = _load_words(_address(job, walk, first, ahead, ITEM, True), inside, ITEM)
+        words = _load_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), inside, ITEM)
     else:
         for k in tl.static_range(4):
-            address = _address(job, walk, first, ahead + k, ITEM, False)
+            address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
             words += (tl.load(pointer(address, tl.uint16 if ITEM == 2 else tl.uint32), inside).to(tl.uint32),)
         if ITEM == 2:
             words = (words[0] | (words[1] << 16), words[2] | (words[3] << 16))
@@ -119,10 +108,10 @@ def _store_row(
 ) -> None:
     ITEM: tl.constexpr = len(words)
     if QUADS:
-        _store_words(_address(job, walk, first, ahead, ITEM, True), words, inside)
+        _store_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), words, inside)
     else:
         for k in tl.static_range(4):
-            address = _address(job, walk, first, ahead + k, ITEM, False)
+            address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
             if ITEM == 2:
                 tl.store(pointer(address, tl.uint16), (words[k // 2] >> (k % 2 * 16)).to(tl.uint16), inside)
             else:
@@ -278,6 +267,8 @@ def _code(
     ARCH: tl.constexpr,
     ENCODE: tl.constexpr,
 ) -> None:
+    if not ENCODE:
+        wait_for_previous(ARCH)
     job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
     in_blocks = job[COUNT] & -GRANULE
     left = in_blocks - block * BLOCK
@@ -342,4 +333,4 @@ def decode_kernel(
 
 start = Kernel(start_kernel, 32)
 encode = Kernel(encode_kernel, LANES.value, overlaps=True)
-decode = Kernel(decode_kernel, LANES.value)
+decode = Kernel(decode_kernel, LANES.value, overlaps=True)

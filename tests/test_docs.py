@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report
+from tests.helpers import run_python
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_benchmark_page_shows_the_saved_results():
+    assert (ROOT / "docs/benchmarks.md").read_text("utf-8") == report.page()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/lossless.md"])
+def test_python_examples_run(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    run_python("import os, sys; os.chdir(sys.argv[1])\n" + "\n".join(blocks), tmp_path)
