@@ -131,7 +131,7 @@ def gpu_cases():
     for data in ("KV, odd length and address", "KV, heads and tokens swapped"):
         yield data, 300 * MIB, harness.queued, ("copy", serving)
     for size in (16 * MIB, MIB, 64 * KIB):
-        yield "KV", size, harness.graph, (serving, nvcomp)
+        yield "KV", size, harness.graph, ("copy", serving, nvcomp)
     yield "KV in 32 KiB tensors", 32 * MIB, harness.graph, ("fast, Batch",)
     yield "KV", MIB, harness.eager, ("copy", serving, "fast, compress()", "fast, bytes", nvcomp)
     yield "KV in 32 KiB tensors", 32 * MIB, harness.eager, ("fast, Batch", "fast, compress_batch()")

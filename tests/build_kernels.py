@@ -25,8 +25,6 @@ def fast():
     from bitpress.lossless.fast import kernels, layout
 
     job, table = (0,) * layout.FIELDS, (0, 0)
-    yield kernels.start, (job,), (0, False)
-    yield kernels.start, (table,), (1, True)
     for item, exponent, quads, steps, batch in [
         (2, 8, True, 1, False),
         (2, 5, True, 3, True),
@@ -37,7 +35,7 @@ def fast():
         (4, 0, False, 3, True),
     ]:
         arguments = (table, (0,)) if batch else (job, (0,) * steps)
-        for kernel in (kernels.encode, kernels.decode):
+        for kernel in (*kernels.ENCODE, kernels.DECODE):
             yield kernel, arguments, (item, exponent, quads, steps, batch)
 
 

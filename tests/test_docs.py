@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_benchmark_page_shows_the_saved_results():
     assert (ROOT / "docs/benchmarks.md").read_text("utf-8") == report.page()
+    assert (ROOT / "README.md").read_text("utf-8") == report.readme()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/lossless.md"])

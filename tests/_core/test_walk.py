@@ -23,9 +23,9 @@ def test_a_walk_visits_what_the_strides_say(dims, width):
     ] == expected
     assert walk.extent == max(expected) + 1
     assert walk.overlaps or len(set(expected)) == len(expected)
-    if walk.in_quads:
-        assert all(at == expected[i - i % 4] // 4 * 4 + i % 4 for i, at in enumerate(expected))
+    width = walk.vector
+    assert all(at == expected[i - i % width] // width * width + i % width for i, at in enumerate(expected))
 
 
 def test_contiguous_dimensions_merge():
-    assert plan_walk((5, 1, 7, 3), (21, 999, 3, 1)) == ((1,), 105, True, False)
+    assert plan_walk((5, 1, 7, 3), (21, 999, 3, 1)) == ((1,), 105, 8, False)

@@ -36,7 +36,8 @@ def _encode_block(data, size, e):
     fields = value_bytes[:, -1].reshape(8, -1).astype(int)
     exponents, columns = fields >> (8 - e), fields.shape[1]
 
-    tops = np.max([exponents[0, 0::4], exponents[3, 1::4], exponents[5, 2::4], exponents[6, 3::4]], axis=0)
+    samples = np.array([exponents[0, 0::4], exponents[3, 1::4], exponents[5, 2::4], exponents[6, 3::4]])
+    tops = np.where(samples >= 2**e - 2, 0, samples).max(0)
     mean = tops.sum() / max(1, np.count_nonzero(tops))
     mode = int(np.count_nonzero(exponents == 0) > exponents.size / 32)
     low = (math.floor(mean + 0.5) - 5 + mode) % 2**e

@@ -41,6 +41,20 @@ def test_a_prepared_batch_sees_new_values(device):
     assert_same(outs[3], tensors[3])
 
 
+def test_a_batch_follows_memory_that_moves(device):
+    x = torch.randn(5000).bfloat16().to(device)
+    buffer = buffer_for(x)
+    batch = bp.Batch([x], [buffer])
+    batch.compress()
+    buffer.untyped_storage().resize_(8 * len(buffer))
+    x.data = x * 3
+    batch.compress()
+    assert_same(bp.decompress(bp.Compressed.from_buffer(buffer, x.shape, x.dtype)), x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="holds no memory"):
+        batch.decompress()
+
+
 def test_like_tensors_share_one_launch(triton_device, monkeypatch):
     from bitpress._core.launch import Kernel
 
@@ -76,6 +90,7 @@ def test_a_batch_compiles_in_one_graph(device):
         (lambda x, b: bp.Batch([x, x], [b, b[:256].clone()]).compress(), r"buffers\[1\] has 256 bytes"),
         (lambda x, b: bp.Batch([x], [b[:256]]).decompress(), r"buffers\[0\] is cut short"),
         (lambda x, b: bp.Batch([x[:1].expand(9)], [b]).decompress(), r"tensors\[0\] .* share memory"),
+        (lambda x, b: bp.Batch([x, x], [b, b.clone()]).decompress(), "filled share memory"),
         (lambda x, b: bp.Batch([x], [b]).decompress(), "does not hold"),
     ],
 )

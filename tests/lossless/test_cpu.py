@@ -66,6 +66,22 @@ def test_after_a_fork_and_at_exit():
     assert run_python(code).split() == ["0", "True"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_during_another_threads_first_call():
+    code = """
+        import os, signal, threading, time, torch
+        from bitpress import compress
+        threading.Thread(target=compress, args=[torch.ones(99)]).start()
+        time.sleep(0.05)
+        if os.fork() == 0:
+            signal.alarm(120)
+            compress(torch.ones(99))
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run_python(code).strip() == "0"
+
+
 def test_compilers_load_when_needed_and_their_code_is_cached():
     code = """
         import sys, bitpress as bp

@@ -114,6 +114,46 @@ def test_serving_in_a_cuda_graph(serving):
         assert all(results)
 
 
+@pytest.mark.parametrize("captured", [False, True])
+def test_decoding_waits_for_copies_and_other_streams(captured):
+    x = torch.randn(1 << 24, dtype=torch.bfloat16, device="cuda")
+    sent, side = buffer_for(x), torch.cuda.Stream()
+    bp.compress_into(x, sent)
+    pinned, buffer, outs = sent.cpu().pin_memory(), torch.empty_like(sent), x.new_zeros(2, len(x))
+
+    def step():
+        buffer.zero_().copy_(pinned, non_blocking=True)
+        bp.decompress_into(buffer, outs[0])
+        buffer.zero_()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            buffer.copy_(pinned, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(side)
+        bp.decompress_into(buffer, outs[1])
+
+    step()
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        outs.zero_()
+        graph.replay()
+    assert torch.equal(outs, x.expand_as(outs))
+
+
+def test_a_recorded_stream_keeps_the_memory():
+    x, side = torch.randn(1 << 22, dtype=torch.bfloat16, device="cuda"), torch.cuda.Stream()
+    compressed = bp.compress(x)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        out = bp.decompress(compressed)
+    compressed.record_stream(side)
+    del compressed
+    bp.compress(x + 1)
+    torch.cuda.synchronize()
+    assert torch.equal(out, x)
+
+
 def test_compiled_with_cuda_graphs():
     @torch.compile(fullgraph=True, mode="reduce-overhead")
     def step(x):

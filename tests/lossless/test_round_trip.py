@@ -145,6 +145,8 @@ def test_ratios():
     assert bp.compress(x).ratio > 1.41
     for zeros in (torch.rand(len(x)) < 0.5, torch.arange(len(x)) % 4 < 2, torch.arange(len(x)) % 2000 < 1000):
         assert bp.compress(x.masked_fill(zeros, 0)).ratio > 1.39
+    for mask in (-torch.inf, torch.nan, torch.finfo(x.dtype).min):
+        assert bp.compress(x.masked_fill(torch.rand(len(x)) < 0.03, mask)).ratio > 1.38
 
 
 def test_a_compressed_holds_only_its_bytes(device):

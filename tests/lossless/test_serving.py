@@ -42,7 +42,7 @@ def test_the_bound_covers_every_layout(count, dtype):
     assert bound <= bp.compress_bound(count + 1, dtype) <= count * dtype.itemsize * 1.01 + 1024
     for level in LEVELS.values():
         layout = plan_layout(level, dtype, (count,))
-        assert layout.fixed + layout.spare <= bound
+        assert layout.bound <= bound
 
 
 def test_no_stale_byte_is_left_in_the_used_part(device):
@@ -87,6 +87,15 @@ def test_a_buffer_that_was_never_written_or_is_cut(backend, device):
         bp.decompress_into(buffer[:1000], torch.zeros_like(x))
 
 
+def test_a_damaged_buffer_is_not_serialised():
+    x = torch.randn(4096).bfloat16()
+    buffer = buffer_for(x)
+    bp.compress_into(x, buffer)
+    buffer[128 + 4096 :][:1536] = 255
+    with pytest.raises(bp.CorruptDataError, match="does not match"):
+        bp.Compressed.from_buffer(buffer, x.shape, x.dtype).to_bytes()
+
+
 def test_forged_streams_stay_inside_their_buffers(backend, device):
     """The result must not depend on what lies around the buffer."""
     rng, x = random.Random(0), mixed(torch.bfloat16).to(device)
@@ -122,6 +131,7 @@ def test_forged_streams_stay_inside_their_buffers(backend, device):
         (lambda x, b: bp.decompress_into(b, b[256:300]), ValueError, "overlaps"),
         (lambda x, b: bp.decompress_into(bytes(b), x), TypeError, "buffer must be a torch.Tensor"),
         (lambda x, b: bp.compress_bound(-1, x.dtype), ValueError, "negative"),
+        (lambda x, b: bp.compress_bound(1e6, x.dtype), TypeError, "integer"),
     ],
 )
 def test_bad_arguments(call, error, message):

@@ -81,6 +81,60 @@ def invert(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _exchange(x: Words, BY: tl.constexpr, LOW: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    out: Words = ()
+    for k in tl.static_range(8):
+        if k & BY:
+            out += (pick_bits(x[k - BY] >> BY, x[k], LOW, ARCH),)
+        else:
+            out += (pick_bits(x[k], x[k + BY] << BY, LOW, ARCH),)
+    return out
+
+
+@triton.jit
+def transpose(x: Words, ARCH: tl.constexpr) -> Words:
+    """Eight rows to eight planes, or back: in each byte, bit r of plane k is bit k of row r."""
+    return _exchange(_exchange(_exchange(x, 1, 0x55555555, ARCH), 2, 0x33333333, ARCH), 4, 0x0F0F0F0F, ARCH)
+
+
+@triton.jit
+def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    words = pointer(address, tl.uint32)[:, None] + tl.arange(0, WORDS)[None, :]
+    return tl.multiple_of(words, (4 * WORDS, 4 * WORDS))
+
+
+@triton.jit
+def load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr) -> Words:
+    """Each lane's 2, 4 or 8 words, from an address that is aligned to them or to 16 bytes."""
+    if WORDS == 8:
+        words = load_words(address, inside, 4) + load_words(address + 16, inside, 4)
+    else:
+        x = tl.load(_word_pointers(address, WORDS), inside[:, None])
+        if WORDS == 4:
+            even, odd = tl.split(tl.reshape(x, (address.shape[0], 2, 2)))
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            words = (a, b, c, d)
+        else:
+            words = tl.split(x)
+    return words
+
+
+@triton.jit
+def store_words(address: tl.tensor, words: Words, inside: tl.tensor) -> None:
+    if len(words) == 8:
+        store_words(address, words[:4], inside)
+        store_words(address + 16, words[4:], inside)
+    else:
+        if len(words) == 4:
+            x = tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
+            x = tl.reshape(x, (address.shape[0], 4))
+        else:
+            x = tl.join(words[0], words[1])
+        tl.store(_word_pointers(address, len(words)), x, inside[:, None])
+
+
+@triton.jit
 def let_next_start(ARCH: tl.constexpr) -> None:
     if ARCH >= 90:
         cuda.gdc_launch_dependents()
@@ -101,7 +155,7 @@ def walk_addresses(
     ITEM: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> tl.tensor:
-    """Where items `first + ahead` lie (see walk.py), for a scalar `first` and `ahead` below REACH.
+    """Where items `first + ahead` lie (see walk.py), for `ahead` below REACH.
 
     ADJACENT says that the walk's stride is 1.
     """

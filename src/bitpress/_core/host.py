@@ -4,7 +4,6 @@ Kernels compute in int64 throughout, because Numba turns a mix of int64 and uint
 So `>>` copies the sign bit, and wants a mask after it.
 """
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -22,13 +20,8 @@ Row = NDArray[np.int64]
 _I64 = ir.IntType(64)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
-# A child forked while another thread compiles would inherit this lock held for ever.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+# Numba imports more when it first sees an array. Here that is safe from a fork (see lazy.py).
+numba.typeof(np.empty(0))
 
 # A part of a kernel: callable from other compiled code only.
 part = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -131,3 +124,31 @@ def move_items(values: int, walk: Row, item: int, first: int, count: int, flat: 
             _copy_strided(pointer(to, np.uint32), to_stride, pointer(start, np.uint32), start_stride, length)
         first += length
         flat += length * item
+
+
+@inlined
+def _exchange(a: int, b: int, by: int, low: int) -> tuple[int, int]:
+    moved = ((a >> by) ^ b) & low
+    return a ^ (moved << by), b ^ moved
+
+
+@inlined
+def transpose(source: int, target: int, columns: int, pitch: int) -> None:
+    """Eight rows of bytes to eight planes, or back: bit r of plane k's byte is bit k of row r's.
+
+    `pitch`, the distance of rows and of planes, must be a constant for the loop to be vectorised.
+    """
+    x, y, n = pointer(source, np.int64), pointer(target, np.int64), pitch // 8
+    for j in range(columns >> 3):
+        a, b = _exchange(x[j], x[n + j], 1, 0x5555555555555555)
+        c, d = _exchange(x[2 * n + j], x[3 * n + j], 1, 0x5555555555555555)
+        e, f = _exchange(x[4 * n + j], x[5 * n + j], 1, 0x5555555555555555)
+        g, h = _exchange(x[6 * n + j], x[7 * n + j], 1, 0x5555555555555555)
+        a, c = _exchange(a, c, 2, 0x3333333333333333)
+        b, d = _exchange(b, d, 2, 0x3333333333333333)
+        e, g = _exchange(e, g, 2, 0x3333333333333333)
+        f, h = _exchange(f, h, 2, 0x3333333333333333)
+        y[j], y[4 * n + j] = _exchange(a, e, 4, 0x0F0F0F0F0F0F0F0F)
+        y[n + j], y[5 * n + j] = _exchange(b, f, 4, 0x0F0F0F0F0F0F0F0F)
+        y[2 * n + j], y[6 * n + j] = _exchange(c, g, 4, 0x0F0F0F0F0F0F0F0F)
+        y[3 * n + j], y[7 * n + j] = _exchange(d, h, 4, 0x0F0F0F0F0F0F0F0F)

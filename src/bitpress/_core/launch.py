@@ -1,8 +1,8 @@
 """Launches Triton kernels without Triton's dispatcher, which costs more than a small kernel runs.
 
 A kernel takes tuples of 64-bit integers (addresses and lengths alike), then its constants, and
-last ARCH: the CUDA capability as in 90, or 0 on other hardware. No argument's value selects a
-variant, so a new length or alignment never compiles anything.
+last ARCH: the CUDA capability as in 90, or 0 on other hardware. Only the constants select a
+variant, so a new length never compiles anything.
 """
 
 from collections.abc import Callable

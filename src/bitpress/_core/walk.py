@@ -6,20 +6,21 @@ Neighbouring dimensions that continue each other are merged, so a contiguous ten
 """
 
 from collections.abc import Sequence
+from math import gcd
 from typing import NamedTuple
 
 
 class Walk(NamedTuple):
     steps: tuple[int, ...]  # stride, then span and jump of each outer dimension; all in items
     extent: int  # items from the first to one past the last
-    in_quads: bool  # every four items from a multiple of four lie side by side, at such a multiple
+    vector: int  # 1, 2, 4 or 8: so many items from a multiple of it lie side by side, at such a multiple
     overlaps: bool  # two items may share an address
 
 
 def plan_walk(shape: Sequence[int], strides: Sequence[int], items_per_value: int = 1) -> Walk:
     """The row-major walk over a tensor whose values each consist of `items_per_value` items."""
     if 0 in shape:
-        return Walk((1,), 0, True, False)
+        return Walk((1,), 0, 8, False)
     dims = [(size, stride * items_per_value) for size, stride in zip(shape, strides, strict=True)]
     dims = [dim for dim in [(items_per_value, 1), *reversed(dims)] if dim[0] > 1]
 
@@ -34,4 +35,4 @@ def plan_walk(shape: Sequence[int], strides: Sequence[int], items_per_value: int
     for size, stride in sorted(dims, key=lambda dim: dim[1]):
         overlaps |= stride < extent
         extent += (size - 1) * stride
-    return Walk(tuple(steps), extent, steps[0] == 1 and all(step % 4 == 0 for step in steps[1:]), overlaps)
+    return Walk(tuple(steps), extent, gcd(8, *steps[1:]) if steps[0] == 1 else 1, overlaps)

@@ -3,6 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,6 @@ from bitpress._core.errors import CorruptDataError
 from bitpress._core.threads import spread
 from bitpress.lossless.jobs import Job
 from bitpress.lossless.stream import STREAM
-
-# The fewest programs that repay waking another thread.
-_GRAIN = 128
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -28,30 +26,33 @@ class Table:
         self.jobs = jobs
         self.level, self.device, self.variant = jobs[0].plan.level, jobs[0].device, jobs[0].variant
         self.rows = np.array([job.fields + job.plan.walk.steps for job in jobs], np.int64)
-        self.starts = np.array([0] + [job.plan.layout.programs for job in jobs], np.int64).cumsum()
-        self.programs = int(self.starts[-1])
+        # For each step, the number of each job's first program, and then the number of programs.
+        counts = np.array([job.plan.layout.steps for job in jobs], np.int64)
+        self.starts = np.zeros((counts.shape[1], len(jobs) + 1), np.int64)
+        counts.T.cumsum(1, out=self.starts[:, 1:])
 
 
 class CpuTable(Table):
     def encode(self) -> None:
-        self.level.cpu.start(self.rows)
-        self._spread(self.level.cpu.encode)
+        for step, starts in enumerate(self.starts):
+            self._spread(self.level.cpu.encode, starts, step)
 
     def decode(self) -> None:
         for job in self.jobs:
             if ctypes.c_int64.from_address(job.fields[STREAM] + 8).value != job.plan.layout.tag:
                 raise CorruptDataError(f"the buffer does not hold {self._describe(job)}")
-        damaged = max(self._spread(self.level.cpu.decode))
+        damaged = max(self._spread(self.level.cpu.decode, self.starts[-1]))
         if damaged >= 0:
             raise CorruptDataError(
                 f"the stream of {self._describe(self.jobs[damaged])} is cut short or damaged"
             )
 
-    def _spread(self, kernel: Any) -> list[int]:
-        # Through `self`, threads keep the tensors alive even if the caller is interrupted.
-        return spread(
-            lambda a, b: kernel(self.rows, self.starts, a, b, *self.variant[:-2]), self.programs, _GRAIN
-        )
+    def _spread(self, kernel: Any, starts: np.ndarray, *step: int) -> list[int]:
+        def work(first: int, stop: int) -> Any:
+            # Through `self`, threads keep the tensors alive even if the caller is interrupted.
+            return kernel(self.rows, starts, first, stop, *step, *self.variant[:-2])
+
+        return spread(work, int(starts[-1]), self.level.cpu.GRAIN)
 
     def _describe(self, job: Job) -> str:
         x = job.owners[0]
@@ -61,22 +62,23 @@ class CpuTable(Table):
 class GpuTable(Table):
     def __init__(self, jobs: Sequence[Job], blocking: bool) -> None:
         super().__init__(jobs)
-        # For each program: its job's row << 32 | its number within the job.
-        bases = (np.arange(len(jobs)) << 32) - self.starts[:-1]
-        work = np.repeat(bases, np.diff(self.starts)) + np.arange(self.programs)
-        both = torch.from_numpy(np.concatenate([self.rows.ravel(), work]))
-        self.memory = both.to(self.device, non_blocking=not blocking)
-        self.addresses = (self.memory.data_ptr(), self.memory.data_ptr() + self.rows.nbytes)
+        parts = [self.rows.ravel()]
+        for starts in self.starts:  # for each program: its job's row << 32 | its number within the job
+            bases = (np.arange(len(jobs)) << 32) - starts[:-1]
+            parts.append(np.repeat(bases, np.diff(starts)) + np.arange(starts[-1]))
+        self.memory = torch.from_numpy(np.concatenate(parts)).to(self.device, non_blocking=not blocking)
+        table, *lists = accumulate((part.nbytes for part in parts[:-1]), initial=self.memory.data_ptr())
+        self.steps = [(len(part), ((table, at), (0,))) for part, at in zip(parts[1:], lists, strict=True)]
 
     def encode(self) -> None:
-        self._launch(self.level.gpu.start, len(self.jobs), (self.addresses,), (self.variant[-1], True))
-        self._launch(self.level.gpu.encode, self.programs, (self.addresses, (0,)), (*self.variant, True))
+        self._launch(self.level.gpu.ENCODE, self.steps)
 
     def decode(self) -> None:
-        self._launch(self.level.gpu.decode, self.programs, (self.addresses, (0,)), (*self.variant, True))
+        self._launch([self.level.gpu.DECODE], self.steps[-1:])
 
-    def _launch(self, kernel: Any, programs: int, arguments: Any, constants: tuple[int, ...]) -> None:
-        kernel.launch(self.device.index, programs, arguments, constants)
+    def _launch(self, kernels: Sequence[Any], steps: Sequence[tuple[int, Any]]) -> None:
+        for kernel, (programs, arguments) in zip(kernels, steps, strict=True):
+            kernel.launch(self.device.index, programs, arguments, (*self.variant, True))
         if self.memory.is_cuda:
             self.memory.record_stream(torch.cuda.current_stream(self.device))
 
@@ -95,11 +97,9 @@ def make_tables(jobs: Sequence[Job], blocking: bool = False) -> list[CpuTable | 
 def encode(job: Job) -> None:
     plan, fields, variant, device, _ = job
     if uses_triton(device):
-        kernels = plan.level.gpu
-        kernels.start.launch(device.index, 1, (fields,), (0, False))
-        kernels.encode.launch(
-            device.index, plan.layout.programs, (fields, plan.walk.steps), (*variant, False)
-        )
+        index, arguments, constants = device.index, (fields, plan.walk.steps), (*variant, False)
+        for kernel, programs in zip(plan.level.gpu.ENCODE, plan.layout.steps, strict=True):
+            kernel.launch(index, programs, arguments, constants)
     else:
         CpuTable([job]).encode()
 
@@ -107,8 +107,8 @@ def encode(job: Job) -> None:
 def decode(job: Job) -> None:
     plan, fields, variant, device, _ = job
     if uses_triton(device):
-        plan.level.gpu.decode.launch(
-            device.index, plan.layout.programs, (fields, plan.walk.steps), (*variant, False)
+        plan.level.gpu.DECODE.launch(
+            device.index, plan.layout.steps[-1], (fields, plan.walk.steps), (*variant, False)
         )
     else:
         CpuTable([job]).decode()

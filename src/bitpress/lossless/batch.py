@@ -7,9 +7,9 @@ from torch.autograd.graph import increment_version
 
 from bitpress._core.checks import check_output, check_tensor
 from bitpress._core.graphs import refuse_capture, register
-from bitpress.lossless.backends import make_tables
+from bitpress.lossless.backends import CpuTable, GpuTable, make_tables
 from bitpress.lossless.buffers import check_holds, check_pair, check_room
-from bitpress.lossless.jobs import make_job, plan_for, plan_output
+from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
 
 
 class Batch:
@@ -18,8 +18,13 @@ class Batch:
     Each pair behaves as in `compress_into` and `decompress_into`. Tensors that differ in dtype,
     device or kind of strides take one launch for each kind. Preparing waits for the device;
     `compress` and `decompress` neither wait nor allocate, and can be captured in a CUDA graph,
-    which is valid while the batch lives. The tensors must not be resized in the meantime.
+    which is valid while the batch lives. If a tensor's memory has moved, the next call prepares anew.
     """
+
+    _jobs: list[Job]
+    _tables: list[CpuTable | GpuTable]
+    _fit_to_compress: bool
+    _fit_to_decompress: bool
 
     def __init__(
         self, tensors: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor], level: str = "fast"
@@ -27,7 +32,6 @@ class Batch:
         if len(tensors) != len(buffers):
             raise ValueError(f"got {len(tensors)} tensors but {len(buffers)} buffers")
         self._tensors, self._buffers, self._level = list(tensors), list(buffers), level
-        self._fit_to_compress = self._fit_to_decompress = False
         if not torch.compiler.is_compiling():
             self._prepare()
 
@@ -36,6 +40,7 @@ class Batch:
         if torch.compiler.is_compiling():
             _compress_op([x.detach() for x in self._tensors], self._buffers, self._level)
             return
+        self._follow_moves()
         if not self._fit_to_compress:
             for i, (job, buffer) in enumerate(zip(self._jobs, self._buffers, strict=True)):
                 check_room(job.plan, buffer, f"buffers[{i}]")
@@ -48,7 +53,11 @@ class Batch:
         if torch.compiler.is_compiling():
             _decompress_op(self._buffers, self._tensors, self._level)
             return
+        self._follow_moves()
         if not self._fit_to_decompress:
+            starts = [x.data_ptr() for x in self._tensors if x.numel()]
+            if len(set(starts)) < len(starts):
+                raise ValueError("two of the tensors to be filled share memory")
             for i, (out, buffer) in enumerate(zip(self._tensors, self._buffers, strict=True)):
                 check_output(out, f"tensors[{i}]")
                 check_holds(
@@ -59,7 +68,17 @@ class Batch:
             table.decode()
         increment_version(self._tensors)
 
+    def _addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self._tensors + self._buffers))
+
+    def _follow_moves(self) -> None:
+        # `share_memory_`, `resize_` and assigning to `.data` all move memory under the same tensor.
+        if self._addresses() != self._prepared_for:
+            self._prepare()
+
     def _prepare(self) -> None:
+        self._fit_to_compress = self._fit_to_decompress = False
+        self._prepared_for: list[int] = []
         self._jobs = []
         spans = []  # device, start, stop, number of the buffer or -1
         for i, (x, buffer) in enumerate(zip(self._tensors, self._buffers, strict=True)):
@@ -69,12 +88,12 @@ class Batch:
             refuse_capture(x, "Batch()", "prepare it before the capture")
             plan = plan_for(x, self._level)
             check_pair(plan, x, buffer, f"buffers[{i}]")
-            # Aliases of our own keep the memory alive if the caller's tensors are pointed elsewhere.
-            self._jobs.append(make_job(plan, x.detach(), buffer.detach()))
+            self._jobs.append(make_job(plan, x, buffer))
             spans.append((x.get_device(), x.data_ptr(), x.data_ptr() + plan.extent, -1))
             spans.append((x.get_device(), buffer.data_ptr(), buffer.data_ptr() + buffer.numel(), i))
         _check_apart(spans)
         self._tables = make_tables(self._jobs, blocking=True)
+        self._prepared_for = self._addresses()
 
 
 def _check_apart(spans: list[tuple[int, int, int, int]]) -> None:

@@ -36,7 +36,7 @@ def check_pair(plan: Plan, x: torch.Tensor, buffer: torch.Tensor, name: str) -> 
 
 def check_room(plan: Plan, buffer: torch.Tensor, name: str) -> None:
     """Requires room for any values."""
-    needed = plan.layout.fixed + plan.layout.spare
+    needed = plan.layout.bound
     if buffer.numel() < needed:
         raise ValueError(
             f"{name} has {buffer.numel()} bytes but needs {needed}; size it with compress_bound()"

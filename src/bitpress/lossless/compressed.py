@@ -65,6 +65,11 @@ class Compressed:
         device = _usable(device)
         return self if device == self.device else type(self)(_copied(self._parts, device))
 
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        """As `Tensor.record_stream`: keeps the memory from reuse until `stream` has caught up."""
+        self._parts.fixed.record_stream(stream)
+        self._parts.runs.record_stream(stream)
+
     @outside_graphs
     def to_bytes(self) -> bytes:
         """Self-describing bytes under a checksum. Equal tensors give equal bytes on every device."""

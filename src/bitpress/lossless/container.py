@@ -41,7 +41,12 @@ class Parts(NamedTuple):
 
 def _bare_job(layout: Layout, stream: int, runs: int, room: int) -> np.ndarray:
     """A job with no tensor, for kernels that look at the stream alone."""
-    return np.array((0, stream, runs, room, *layout.fields), np.int64)
+    return np.array((0, stream, runs, room, 0, *layout.fields), np.int64)
+
+
+def _is_sound(level: Level, layout: Layout, stream: int, size: int) -> bool:
+    job = _bare_job(layout, stream, stream + layout.fixed, size - layout.fixed)
+    return bool(level.cpu.is_sound(job, *layout.constants))
 
 
 def serialise(parts: Parts) -> bytes:
@@ -57,8 +62,9 @@ def serialise(parts: Parts) -> bytes:
     fixed = copy_bytes(borrow(data[len(header) :][: layout.fixed]), parts.fixed).data_ptr()
     runs = parts.runs.cpu()
     job = _bare_job(layout, fixed, runs.data_ptr(), runs.numel())
-    if not level.cpu.order_runs(job, fixed + layout.fixed, *layout.constants):
-        raise CorruptDataError("the stream's index does not match its runs")
+    ordered = level.cpu.order_runs(job, fixed + layout.fixed, *layout.constants)
+    if not (ordered and _is_sound(level, layout, fixed, size)):
+        raise CorruptDataError("the stream's index does not match its blocks")
     _CHECKSUM.pack_into(data.data, len(header) + size, xxhash.xxh3_64_intdigest(data[: -_CHECKSUM.size].data))
     return blob
 
@@ -101,10 +107,7 @@ def parse(data: Bytes) -> Parts:
         )
     if _HEAD.unpack_from(stream.data) != (size, layout.tag):
         raise CorruptDataError("the stream's head contradicts the header")
-    address = stream.ctypes.data
-    if not level.cpu.is_sound(
-        _bare_job(layout, address, address + layout.fixed, size - layout.fixed), *layout.constants
-    ):
+    if not _is_sound(level, layout, stream.ctypes.data, size):
         raise CorruptDataError("the stream's index does not match its blocks")
     return Parts(level.name, dtype, shape, borrow(stream[: layout.fixed]), borrow(stream[layout.fixed :]))
 

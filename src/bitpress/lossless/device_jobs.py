@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from bitpress._core.device import Words, pointer, walk_addresses
+from bitpress._core.device import Words, load_words, pointer, store_words, walk_addresses
 from bitpress.lossless import stream
 
-VALUES, STREAM, RUNS, ROOM, TAG, FIXED, COUNT = map(tl.constexpr, range(stream.COUNT + 1))
+VALUES, STREAM, RUNS, ROOM, WORKSPACE, TAG, FIXED, COUNT = map(tl.constexpr, range(stream.COUNT + 1))
 HEAD, LINE = tl.constexpr(stream.HEAD), tl.constexpr(stream.LINE)
 
 
@@ -19,7 +19,7 @@ def _widen(numbers: Words) -> Words:
 
 
 @triton.jit
-def read_job(table: tl.tensor, number: tl.tensor, FIELDS: tl.constexpr, STEPS: tl.constexpr) -> Words:
+def _read_job(table: tl.tensor, number: tl.tensor, FIELDS: tl.constexpr, STEPS: tl.constexpr) -> Words:
     """Row `number` of a table of jobs: FIELDS integers, then the STEPS of a walk."""
     row = pointer(table, tl.int64) + number.to(tl.int64) * (FIELDS + STEPS)
     job: Words = ()
@@ -42,7 +42,7 @@ def find_work(
     """
     if BATCH:
         entry = tl.load(pointer(job[1], tl.int64) + tl.program_id(0))
-        own_job, own_walk = read_job(job[0], entry >> 32, FIELDS, STEPS)
+        own_job, own_walk = _read_job(job[0], entry >> 32, FIELDS, STEPS)
         number = entry & 0x7FFFFFFF
     else:
         own_job, own_walk, number = _widen(job), _widen(walk), tl.program_id(0).to(tl.int64)
@@ -52,6 +52,54 @@ def find_work(
 @triton.jit
 def has_tag(job: Words) -> tl.tensor:
     return tl.load(pointer(job[STREAM] + 8, tl.int64)) == job[TAG]
+
+
+@triton.jit
+def load_items(
+    job: Words,
+    walk: Words,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    inside: tl.tensor,
+    ITEM: tl.constexpr,
+    ITEMS: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> Words:
+    """Each lane's ITEMS items from number `first + ahead`, as words."""
+    words: Words = ()
+    if VECTORS:
+        words = load_words(
+            walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), inside, ITEM * ITEMS // 4
+        )
+    else:
+        UNIT: tl.constexpr = tl.uint8 if ITEM == 1 else tl.uint16 if ITEM == 2 else tl.uint32
+        for k in tl.static_range(0, ITEMS, 4 // ITEM):
+            word = tl.zeros(ahead.shape, tl.uint32)
+            for j in tl.static_range(4 // ITEM):
+                address = walk_addresses(job[VALUES], walk, first, ahead + (k + j), ITEM, False)
+                word |= tl.load(pointer(address, UNIT), inside).to(tl.uint32) << (8 * ITEM * j)
+            words += (word,)
+    return words
+
+
+@triton.jit
+def store_items(
+    job: Words,
+    walk: Words,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    words: Words,
+    inside: tl.tensor,
+    ITEM: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    if VECTORS:
+        store_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), words, inside)
+    else:
+        UNIT: tl.constexpr = tl.uint8 if ITEM == 1 else tl.uint16 if ITEM == 2 else tl.uint32
+        for k in tl.static_range(4 * len(words) // ITEM):
+            address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
+            tl.store(pointer(address, UNIT), (words[k * ITEM // 4] >> (k * ITEM % 4 * 8)).to(UNIT), inside)
 
 
 @triton.jit

@@ -1,14 +1,13 @@
 """Describes a tensor and its stream to the kernels."""
 
 from functools import lru_cache
-from math import prod
 from typing import NamedTuple
 
 import torch
 
 from bitpress._core.walk import Walk, plan_walk
 from bitpress.lossless.levels import Level, find_level
-from bitpress.lossless.stream import Layout, item_size
+from bitpress.lossless.stream import Layout
 
 
 class Plan(NamedTuple):
@@ -23,7 +22,7 @@ class Plan(NamedTuple):
 class Job(NamedTuple):
     plan: Plan
     fields: tuple[int, ...]  # see stream.py
-    variant: tuple[int, ...]  # the layout's constants, whether quads can be moved, the walk's length
+    variant: tuple[int, ...]  # the layout's constants, whether vectors can be moved, the walk's length
     device: torch.device
     owners: tuple[torch.Tensor, ...]  # keeps the addresses in `fields` valid
 
@@ -33,14 +32,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def plan_layout(level: Level, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
-    return level.plan(dtype_name(dtype), dtype.itemsize, prod(shape))
+    return level.plan(dtype_name(dtype), dtype.itemsize, shape)
 
 
 @lru_cache(maxsize=4096)
 def _plan(name: str, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Plan:
-    level, item = find_level(name), item_size(dtype.itemsize)
+    level = find_level(name)
+    layout = plan_layout(level, dtype, shape)
+    item = layout.constants[0]
     walk = plan_walk(shape, strides, dtype.itemsize // item)
-    return Plan(level, plan_layout(level, dtype, shape), walk, walk.extent * item)
+    return Plan(level, layout, walk, walk.extent * item)
 
 
 def plan_for(x: torch.Tensor, level: str) -> Plan:
@@ -54,14 +55,17 @@ def plan_output(out: torch.Tensor, level: str, name: str) -> Plan:
     return plan
 
 
-def make_job(plan: Plan, x: torch.Tensor, fixed: torch.Tensor, runs: torch.Tensor | None = None) -> Job:
-    """The job for `x` and a stream in two parts or, without `runs`, in one."""
+def make_job(
+    plan: Plan, x: torch.Tensor, fixed: torch.Tensor, runs: torch.Tensor | None = None, workspace: int = 0
+) -> Job:
+    """The job for `x` and a stream in two parts or, without `runs`, in one that has the workspace too."""
     layout, walk = plan.layout, plan.walk
     values, stream = x.data_ptr(), fixed.data_ptr()
     if runs is None:
-        fields = (values, stream, stream + layout.fixed, fixed.numel() - layout.fixed, *layout.fields)
+        at, room = stream + layout.fixed, min(fixed.numel() - layout.fixed, layout.spare)
+        fields = (values, stream, at, room, at + layout.spare, *layout.fields)
     else:
-        fields = (values, stream, runs.data_ptr(), runs.numel(), *layout.fields)
-    quads = walk.in_quads and values % (4 * layout.constants[0]) == 0
+        fields = (values, stream, runs.data_ptr(), runs.numel(), workspace, *layout.fields)
+    vectors = walk.vector >= layout.vector and values % min(16, layout.vector * layout.constants[0]) == 0
     owners = (x, fixed) if runs is None else (x, fixed, runs)
-    return Job(plan, fields, (*layout.constants, quads, len(walk.steps)), x.device, owners)
+    return Job(plan, fields, (*layout.constants, vectors, len(walk.steps)), x.device, owners)

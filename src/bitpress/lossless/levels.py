@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from importlib import import_module
 from types import ModuleType
 
+from bitpress._core.lazy import load
 from bitpress.lossless.fast import layout as fast
 from bitpress.lossless.stream import Layout
 
@@ -14,15 +13,15 @@ from bitpress.lossless.stream import Layout
 class Level:
     name: str
     number: int  # stands for the level in serialised bytes
-    plan: Callable[[str, int, int], Layout]
+    plan: Callable[[str, int, tuple[int, ...]], Layout]
 
-    @cached_property
+    @property
     def gpu(self) -> ModuleType:
-        return import_module(f"bitpress.lossless.{self.name}.kernels")
+        return load(f"bitpress.lossless.{self.name}.kernels")
 
-    @cached_property
+    @property
     def cpu(self) -> ModuleType:
-        return import_module(f"bitpress.lossless.{self.name}.cpu")
+        return load(f"bitpress.lossless.{self.name}.cpu")
 
 
 LEVELS = {level.name: level for level in [Level("fast", 1, fast.plan)]}

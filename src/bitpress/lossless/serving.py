@@ -1,5 +1,7 @@
 """Compression into buffers that the caller owns, with no allocation or synchronisation."""
 
+import operator
+
 import torch
 from torch.autograd.graph import increment_version
 
@@ -18,6 +20,7 @@ def compress_bound(count: int, dtype: torch.dtype) -> int:
     That is their own size, 1 byte for each 512 values, and 256, rounded up to a multiple of 128 so
     that buffers can be cut from one pool.
     """
+    count = count if isinstance(count, int | torch.SymInt) else operator.index(count)
     if count < 0:
         raise ValueError(f"count must not be negative, got {count}")
     return (count * dtype.itemsize + count // 512 + 3 * LINE - 1) // LINE * LINE
@@ -40,7 +43,7 @@ def decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str = "fast"
 
     `out` must have the dtype and number of values that were compressed. If it does not, or the
     buffer is cut short, the CPU raises `CorruptDataError`. A GPU cannot raise without waiting, so
-    it sets every bit of the values that it cannot decode, which makes them NaN.
+    it sets every bit of the values that it cannot decode, which makes floats NaN.
     """
     if torch.compiler.is_compiling():
         _decompress_op(buffer, out, level)

@@ -12,26 +12,30 @@ VERSION = 1
 HEAD = 16
 LINE = 128  # the bulk of a stream starts on a GPU cache line
 
+EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float32": 8}
+
 # A job is a tuple of integers that tells a kernel about one tensor. It opens with the addresses of
-# the values, the fixed part and the runs, and the bytes of room there; a layout's fields follow.
-VALUES, STREAM, RUNS, ROOM, TAG, FIXED, COUNT = range(7)
+# the values, the fixed part and the runs, the bytes of room there, and the address of the
+# encoder's workspace. A layout's fields follow.
+VALUES, STREAM, RUNS, ROOM, WORKSPACE, TAG, FIXED, COUNT = range(8)
 
 
 class Layout(NamedTuple):
     fixed: int  # bytes
     spare: int  # the most bytes that the runs can take
-    programs: int  # pieces of work that can run in any order
+    workspace: int  # bytes
+    steps: tuple[int, ...]  # the programs of each step of encoding; decoding has the last step's
     fields: tuple[int, ...]  # tag, fixed bytes, items, then what else the level's kernels need
     constants: tuple[int, ...]  # bytes an item, then what else selects a variant of the kernels
+    vector: int  # the neighbouring items that a GPU lane moves at once, where strides allow
 
     @property
     def tag(self) -> int:
         return self.fields[0]
 
-
-def item_size(value_size: int) -> int:
-    """Kernels move items of 1, 2 or 4 bytes; wider values count as several."""
-    return min(value_size, 4)
+    @property
+    def bound(self) -> int:
+        return self.fixed + self.spare + self.workspace
 
 
 def stream_tag(level: str, dtype: str, values: int) -> int:

@@ -20,6 +20,7 @@ from bitpress._core.host import (
     popcount,
     stack_bytes,
     trailing_zeros,
+    transpose,
 )
 from bitpress.lossless.fast.layout import (
     BLOCK,
@@ -28,6 +29,7 @@ from bitpress.lossless.fast.layout import (
     GRANULE,
     LENGTH_MASK,
     LENGTH_SHIFT,
+    MASKS,
     MODE_SHIFT,
     OFFSET_SHIFT,
     RECORDS_AT,
@@ -39,11 +41,13 @@ from bitpress.lossless.fast.layout import (
 )
 from bitpress.lossless.stream import COUNT, FIXED, HEAD, LINE, ROOM, RUNS, STREAM, TAG, VALUES
 
+GRAIN = 128  # the fewest programs that repay waking another thread
+
 # The workspace's strips: 8 rows of fields, their 8 planes, 3 code planes, the plane of escapes,
 # and the top 16 bits of one row's values.
 PLANES, CODES, ESCAPED, TOPS, STRIPS = 8, 16, 19, 20, 22
 WORDS = COLUMNS // 8
-WORKSPACE = STRIPS * COLUMNS
+STRIP_BYTES = STRIPS * COLUMNS
 BLOCK_BYTES = 4 * BLOCK
 FOUND = 2 * (BLOCK + 4)
 # Threads claim room for the runs of this many blocks at once, and so rarely meet at the cursor.
@@ -51,29 +55,10 @@ GROUP = 16
 STAGING = GROUP * 5 * COLUMNS + 4  # padding is written a whole word at a time
 
 
-@inlined
-def _exchange(a: int, b: int, by: int, low: int) -> tuple[int, int]:
-    moved = ((a >> by) ^ b) & low
-    return a ^ (moved << by), b ^ moved
-
-
 @part
 def _transpose(work: int, source: int, target: int, columns: int) -> None:
     """Eight strips of rows to planes, or back."""
-    x, y = pointer(work + source * COLUMNS, np.int64), pointer(work + target * COLUMNS, np.int64)
-    for j in range(columns >> 3):
-        a, b = _exchange(x[j], x[WORDS + j], 1, 0x5555555555555555)
-        c, d = _exchange(x[2 * WORDS + j], x[3 * WORDS + j], 1, 0x5555555555555555)
-        e, f = _exchange(x[4 * WORDS + j], x[5 * WORDS + j], 1, 0x5555555555555555)
-        g, h = _exchange(x[6 * WORDS + j], x[7 * WORDS + j], 1, 0x5555555555555555)
-        a, c = _exchange(a, c, 2, 0x3333333333333333)
-        b, d = _exchange(b, d, 2, 0x3333333333333333)
-        e, g = _exchange(e, g, 2, 0x3333333333333333)
-        f, h = _exchange(f, h, 2, 0x3333333333333333)
-        y[j], y[4 * WORDS + j] = _exchange(a, e, 4, 0x0F0F0F0F0F0F0F0F)
-        y[WORDS + j], y[5 * WORDS + j] = _exchange(b, f, 4, 0x0F0F0F0F0F0F0F0F)
-        y[2 * WORDS + j], y[6 * WORDS + j] = _exchange(c, g, 4, 0x0F0F0F0F0F0F0F0F)
-        y[3 * WORDS + j], y[7 * WORDS + j] = _exchange(d, h, 4, 0x0F0F0F0F0F0F0F0F)
+    transpose(work + source * COLUMNS, work + target * COLUMNS, columns, COLUMNS)
 
 
 @part
@@ -140,13 +125,20 @@ def _add_bit(a: int, number: int, k: int, carry: int) -> tuple[int, int]:
 
 
 @inlined
+def _sample(fields: int, bits: int) -> int:
+    """The low byte's exponent plus MASKS, which wraps masks round to below zero's."""
+    return ((fields >> 8 - bits) + MASKS) & ((1 << bits) - 1)
+
+
+@inlined
 def _pick_window(work: int, columns: int, bits: int) -> tuple[int, int]:
     """The window's low end, and whether zeros get a code (1 or 0)."""
     rows, x, lane = pointer(work, np.int32), pointer(work, np.int64), COLUMNS // 4
     total = lanes = zeros = 0
     for i in range(columns >> 2):
-        upper = max((rows[5 * lane + i] >> 16) & 255, (rows[6 * lane + i] >> 24) & 255)
-        top = max(rows[i] & 255, (rows[3 * lane + i] >> 8) & 255, upper) >> (8 - bits)
+        a, b = _sample(rows[i], bits), _sample(rows[3 * lane + i] >> 8, bits)
+        c, d = _sample(rows[5 * lane + i] >> 16, bits), _sample(rows[6 * lane + i] >> 24, bits)
+        top = max(a, b, c, d, MASKS) - MASKS
         total += top
         lanes += top > 0
     for j in range(columns >> 3):
@@ -246,7 +238,7 @@ def _mode(entry: int) -> int:
 @part
 def _encode_block(values: int, record: int, run: int, columns: int, item: int, bits: int) -> int:
     """Returns the block's index entry, less its offset."""
-    work, planes = stack_bytes(WORKSPACE), record + (item - 1) * ROWS * columns
+    work, planes = stack_bytes(STRIP_BYTES), record + (item - 1) * ROWS * columns
     _split(values, record, work, columns, item)
     _transpose(work, 0, PLANES, columns)
     entry = _to_codes(work, columns, 8) if bits == 8 else _to_codes(work, columns, 5)
@@ -264,7 +256,7 @@ def _encode_block(values: int, record: int, run: int, columns: int, item: int, b
 @part
 def _decode_block(values: int, record: int, run: int, entry: int, columns: int, item: int, bits: int) -> bool:
     """Returns whether the entry agrees with the record."""
-    work, planes = stack_bytes(WORKSPACE), record + (item - 1) * ROWS * columns
+    work, planes = stack_bytes(STRIP_BYTES), record + (item - 1) * ROWS * columns
     mode = _mode(entry)
     _move_strips(work, PLANES, 8 - bits, planes + 3 * columns, columns, False)
     if mode >= VERBATIM:
@@ -360,22 +352,23 @@ def _decode_part(job: Row, first: int, stop: int, item: int, bits: int) -> bool:
     return True
 
 
-@kernel
-def start(jobs: Row) -> None:
-    """Writes each stream's head, and zeroes its padding."""
-    for job in jobs:
-        words = pointer(job[STREAM], np.int64)
-        for k in range((job[RECORDS_AT] - LINE) // 8, job[RECORDS_AT] // 8):
-            words[k] = 0
-        words[0], words[1] = job[FIXED], job[TAG]
+@part
+def _start(job: Row) -> None:
+    """Writes the stream's head, and zeroes its padding."""
+    words = pointer(job[STREAM], np.int64)
+    for k in range((job[RECORDS_AT] - LINE) // 8, job[RECORDS_AT] // 8):
+        words[k] = 0
+    words[0], words[1] = job[FIXED], job[TAG]
 
 
 @kernel
-def encode(jobs: Row, starts: Row, first: int, stop: int, item: int, bits: int) -> None:
-    """Runs programs `first` to `stop`, of which job k has those from starts[k] to starts[k + 1]."""
+def encode(jobs: Row, starts: Row, first: int, stop: int, step: int, item: int, bits: int) -> None:
+    """Runs a step's programs `first` to `stop`, of which job k has those from starts[k] to starts[k + 1]."""
     for k in range(len(jobs)):
         a, b = max(first, starts[k]), min(stop, starts[k + 1])
-        if a < b:
+        if a < b and step == 0:
+            _start(jobs[k])
+        elif a < b:
             _encode_part(jobs[k], a - starts[k], b - starts[k], item, bits)
 
 

@@ -11,11 +11,13 @@ from bitpress._core.device import (
     Words,
     invert,
     let_next_start,
+    load_words,
     pointer,
     popcount,
+    store_words,
     test_bit,
+    transpose,
     wait_for_previous,
-    walk_addresses,
 )
 from bitpress._core.launch import Kernel
 from bitpress.lossless.device_jobs import (
@@ -27,95 +29,20 @@ from bitpress.lossless.device_jobs import (
     RUNS,
     STREAM,
     TAG,
-    VALUES,
     copy_items,
     find_work,
     has_tag,
-    read_job,
+    load_items,
+    store_items,
 )
 from bitpress.lossless.fast import layout
-from bitpress.lossless.fast.planes import from_codes, merge_row, pick_window, split_row, to_codes, transpose
+from bitpress.lossless.fast.planes import from_codes, merge_row, pick_window, split_row, to_codes
 
 BLOCK, GRANULE, LANES = map(tl.constexpr, (layout.BLOCK, layout.GRANULE, layout.COLUMNS // 4))
 MODE_SHIFT, LENGTH_SHIFT = tl.constexpr(layout.MODE_SHIFT), tl.constexpr(layout.LENGTH_SHIFT)
 OFFSET_SHIFT, LENGTH_MASK = tl.constexpr(layout.OFFSET_SHIFT), tl.constexpr(layout.LENGTH_MASK)
 VERBATIM = tl.constexpr(layout.VERBATIM)
 REMAINDER_AT, RECORDS_AT, FIELDS = map(tl.constexpr, (layout.REMAINDER_AT, layout.RECORDS_AT, layout.FIELDS))
-
-
-@triton.jit
-def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """Pointers to WORDS words for each lane, known to be aligned for one access."""
-    return tl.multiple_of(
-        pointer(address, tl.uint32)[:, None] + tl.arange(0, WORDS)[None, :], (4 * WORDS, 4 * WORDS)
-    )
-
-
-@triton.jit
-def _load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr) -> Words:
-    x = tl.load(_word_pointers(address, WORDS), inside[:, None])
-    if WORDS == 4:
-        even, odd = tl.split(tl.reshape(x, (LANES, 2, 2)))
-        a, c = tl.split(even)
-        b, d = tl.split(odd)
-        words: Words = (a, b, c, d)
-    else:
-        words = tl.split(x)
-    return words
-
-
-@triton.jit
-def _store_words(address: tl.tensor, words: Words, inside: tl.tensor) -> None:
-    if len(words) == 4:
-        x = tl.reshape(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])), (LANES, 4))
-    else:
-        x = tl.join(words[0], words[1])
-    tl.store(_word_pointers(address, len(words)), x, inside[:, None])
-
-
-@triton.jit
-def _load_row(
-    job: Words,
-    walk: Words,
-    first: tl.tensor,
-    ahead: tl.tensor,
-    inside: tl.tensor,
-    ITEM: tl.constexpr,
-    QUADS: tl.constexpr,
-) -> Words:
-    """Each lane's four values from number `first + ahead`, as words."""
-    words: Words = ()
-    if QUADS:
-        words = _load_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), inside, ITEM)
-    else:
-        for k in tl.static_range(4):
-            address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
-            words += (tl.load(pointer(address, tl.uint16 if ITEM == 2 else tl.uint32), inside).to(tl.uint32),)
-        if ITEM == 2:
-            words = (words[0] | (words[1] << 16), words[2] | (words[3] << 16))
-    return words
-
-
-@triton.jit
-def _store_row(
-    job: Words,
-    walk: Words,
-    first: tl.tensor,
-    ahead: tl.tensor,
-    words: Words,
-    inside: tl.tensor,
-    QUADS: tl.constexpr,
-) -> None:
-    ITEM: tl.constexpr = len(words)
-    if QUADS:
-        _store_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), words, inside)
-    else:
-        for k in tl.static_range(4):
-            address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
-            if ITEM == 2:
-                tl.store(pointer(address, tl.uint16), (words[k // 2] >> (k % 2 * 16)).to(tl.uint16), inside)
-            else:
-                tl.store(pointer(address, tl.uint32), words[k], inside)
 
 
 @triton.jit
@@ -141,14 +68,14 @@ def _encode_block(
 
     loaded: Words = ()
     for r in tl.static_range(8):
-        loaded += (_load_row(job, walk, block * BLOCK, r * columns + column, inside, ITEM, QUADS),)
+        loaded += (load_items(job, walk, block * BLOCK, r * columns + column, inside, ITEM, 4, QUADS),)
     rows: Words = ()
     for r in tl.static_range(8):
         fields, rest, lows = split_row(loaded[r], ARCH)
         rows += (fields,)
         tl.store(pointer(rests + r * columns, tl.uint32), rest, inside)
         if ITEM == 4:
-            _store_words(record + 2 * column + 2 * r * columns, lows, inside)
+            store_words(record + 2 * column + 2 * r * columns, lows, inside)
 
     planes = transpose(rows, ARCH)
     exponents = planes[8 - EXPONENT :]
@@ -207,7 +134,7 @@ def _decode_block(
         stored += (tl.load(pointer(rests + (8 + k) * columns, tl.uint32), inside),)
     others: Words = ()
     for r in tl.static_range(8):
-        lows = _load_words(record + 2 * column + 2 * r * columns, inside, 2) if ITEM == 4 else ()
+        lows = load_words(record + 2 * column + 2 * r * columns, inside, 2) if ITEM == 4 else ()
         others += ((tl.load(pointer(rests + r * columns, tl.uint32), inside), lows),)
 
     offset = (entry >> OFFSET_SHIFT).to(tl.int64) * 4
@@ -252,7 +179,7 @@ def _decode_block(
         if ITEM == 4:
             lows = (lows[0] | poison, lows[1] | poison)
         words = merge_row(rows[r] | poison, rest | poison, lows, ARCH)
-        _store_row(job, walk, block * BLOCK, r * columns + column, words, inside, QUADS)
+        store_items(job, walk, block * BLOCK, r * columns + column, words, inside, ITEM, QUADS)
 
 
 @triton.jit
@@ -265,25 +192,25 @@ def _code(
     STEPS: tl.constexpr,
     BATCH: tl.constexpr,
     ARCH: tl.constexpr,
-    ENCODE: tl.constexpr,
+    ENCODING: tl.constexpr,
 ) -> None:
-    if not ENCODE:
+    if not ENCODING:
         wait_for_previous(ARCH)
     job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
     in_blocks = job[COUNT] & -GRANULE
     left = in_blocks - block * BLOCK
     if left <= 0:
-        if ENCODE:
+        if ENCODING:
             wait_for_previous(ARCH)
         flat = job[STREAM] + job[REMAINDER_AT]
-        copy_items(job, walk, in_blocks, job[COUNT] - in_blocks, flat, ITEM, GRANULE, 1, ENCODE)
+        copy_items(job, walk, in_blocks, job[COUNT] - in_blocks, flat, ITEM, GRANULE, 1, ENCODING)
     elif EXPONENT == 0:
         flat = job[STREAM] + job[RECORDS_AT] + block * (BLOCK * ITEM)
-        copy_items(job, walk, block * BLOCK, left, flat, ITEM, BLOCK, 4 if QUADS else 1, ENCODE)
-        if ENCODE:
+        copy_items(job, walk, block * BLOCK, left, flat, ITEM, BLOCK, 4 if QUADS else 1, ENCODING)
+        if ENCODING:
             wait_for_previous(ARCH)
     else:
-        step: tl.constexpr = _encode_block if ENCODE else _decode_block
+        step: tl.constexpr = _encode_block if ENCODING else _decode_block
         # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
         if ARCH > 0 and QUADS and STEPS == 1 and left >= BLOCK:
             step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
@@ -292,13 +219,22 @@ def _code(
 
 
 @triton.jit
-def start_kernel(job: Words, STEPS: tl.constexpr, BATCH: tl.constexpr, ARCH: tl.constexpr) -> None:
+def start_kernel(
+    job: Words,
+    walk: Words,
+    ITEM: tl.constexpr,
+    EXPONENT: tl.constexpr,
+    QUADS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BATCH: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
     """Writes one stream's head, whose size then serves to hand out runs, and zeroes its padding."""
     let_next_start(ARCH)
-    own = read_job(job[0], tl.program_id(0), FIELDS, STEPS)[0] if BATCH else job
+    own = find_work(job, walk, FIELDS, STEPS, BATCH)[0]
     word = tl.arange(0, LINE // 8)
     last_line = own[RECORDS_AT] - LINE + 8 * word
-    tl.store(pointer(own[STREAM].to(tl.int64) + last_line, tl.int64), 0, last_line >= HEAD)
+    tl.store(pointer(own[STREAM] + last_line, tl.int64), 0, last_line >= HEAD)
     tl.store(pointer(own[STREAM], tl.int64), own[FIXED])
     tl.store(pointer(own[STREAM], tl.int64) + 1, own[TAG])
 
@@ -331,6 +267,5 @@ def decode_kernel(
     _code(job, walk, ITEM, EXPONENT, QUADS, STEPS, BATCH, ARCH, False)
 
 
-start = Kernel(start_kernel, 32)
-encode = Kernel(encode_kernel, LANES.value, overlaps=True)
-decode = Kernel(decode_kernel, LANES.value, overlaps=True)
+ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
+DECODE = Kernel(decode_kernel, LANES.value, overlaps=True)

@@ -5,7 +5,9 @@
 All but the runs has a size that follows from the dtype and the number of values.
 """
 
-from bitpress.lossless.stream import COUNT, HEAD, LINE, Layout, item_size, stream_tag
+from math import prod
+
+from bitpress.lossless.stream import COUNT, EXPONENT_BITS, HEAD, LINE, Layout, stream_tag
 
 BLOCK = 4096  # values; the last block may be shorter
 ROWS = 8  # a block is a matrix with one row for each bit of a plane's bytes
@@ -19,18 +21,19 @@ WINDOW, WINDOW_AND_ZERO, VERBATIM = range(3)
 
 # The best window starts this far below the rounded mean of the maxima of four sampled exponents.
 WINDOW_DROP = 5
+# Samples among this many highest exponents are ignored: infinities, NaN and finfo.min are masks.
+MASKS = 2
 # Zeros get a code of their own when they are more than one value in this many.
 ZERO_SHARE = 32
 
 # The level's own fields of a job, and the number of all its fields.
 REMAINDER_AT, RECORDS_AT, FIELDS = range(COUNT + 1, COUNT + 4)
 
-EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float32": 8}
 
-
-def plan(dtype: str, value_size: int, values: int) -> Layout:
-    """The layout for `values` values of `value_size` bytes, whose dtype has the name `dtype`."""
-    item, exponent_bits = item_size(value_size), EXPONENT_BITS.get(dtype, 0)
+def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
+    """The layout for values of `value_size` bytes, whose dtype has the name `dtype`."""
+    values, exponent_bits = prod(shape), EXPONENT_BITS.get(dtype, 0)
+    item = min(value_size, 4)  # wider values count as several items
     count = values * value_size // item
     in_blocks = count - count % GRANULE
     blocks = -(-in_blocks // BLOCK)
@@ -45,7 +48,9 @@ def plan(dtype: str, value_size: int, values: int) -> Layout:
     return Layout(
         fixed=fixed,
         spare=spare,
-        programs=blocks + (count > in_blocks),
+        workspace=0,
+        steps=(1, blocks + (count > in_blocks)),
         fields=(stream_tag("fast", dtype, values), fixed, count, remainder_at, records_at),
         constants=(item, exponent_bits),
+        vector=4,
     )

@@ -8,10 +8,10 @@ belongs to column c and row r. On planes, one instruction works on all 32 values
 import triton
 import triton.language as tl
 
-from bitpress._core.device import Words, invert, pick_bits, pick_bytes, popcount, rotate_left
+from bitpress._core.device import Words, invert, pick_bytes, popcount, rotate_left
 from bitpress.lossless.fast import layout
 
-WINDOW_DROP, ZERO_SHARE = tl.constexpr(layout.WINDOW_DROP), tl.constexpr(layout.ZERO_SHARE)
+WINDOW_DROP, MASKS, ZERO_SHARE = map(tl.constexpr, (layout.WINDOW_DROP, layout.MASKS, layout.ZERO_SHARE))
 
 
 @triton.jit
@@ -38,23 +38,6 @@ def merge_row(fields: tl.tensor, rests: tl.tensor, lows: Words, ARCH: tl.constex
     else:
         words = (rotate_left(a, 31), rotate_left(b, 31))
     return words
-
-
-@triton.jit
-def _exchange(x: Words, BY: tl.constexpr, LOW: tl.constexpr, ARCH: tl.constexpr) -> Words:
-    out: Words = ()
-    for k in tl.static_range(8):
-        if k & BY:
-            out += (pick_bits(x[k - BY] >> BY, x[k], LOW, ARCH),)
-        else:
-            out += (pick_bits(x[k], x[k + BY] << BY, LOW, ARCH),)
-    return out
-
-
-@triton.jit
-def transpose(x: Words, ARCH: tl.constexpr) -> Words:
-    """Rows to planes, or planes to rows."""
-    return _exchange(_exchange(_exchange(x, 1, 0x55555555, ARCH), 2, 0x33333333, ARCH), 4, 0x0F0F0F0F, ARCH)
 
 
 @triton.jit
@@ -89,10 +72,12 @@ def pick_window(
     rows: Words, exponents: Words, inside: tl.tensor, count: tl.tensor, ARCH: tl.constexpr
 ) -> Words:
     """The window's low end, whether zeros get a code (1 or 0), and the plane of zero exponents."""
-    top = tl.maximum(
-        tl.maximum(rows[0] & 255, (rows[3] >> 8) & 255), tl.maximum((rows[5] >> 16) & 255, rows[6] >> 24)
-    )
-    top = tl.where(inside, top >> (8 - len(exponents)), 0)
+    BITS: tl.constexpr = len(exponents)
+    top = tl.full(inside.shape, MASKS, tl.uint32)
+    for k in tl.static_range(4):  # adding MASKS wraps masks round to below zero's exponent
+        field = rows[(0x6530 >> (4 * k)) & 15] >> (8 * k + 8 - BITS)
+        top = tl.maximum(top, (field + MASKS) & ((1 << BITS) - 1))
+    top = tl.where(inside, top - MASKS, 0)
     zeros = tl.where(inside, invert(_any(exponents, 0)), 0)
     totals = tl.sum(tl.join(top + (tl.minimum(top, 1) << 16), popcount(zeros, ARCH)), 0)
     tops, zero_count = tl.split(totals)
