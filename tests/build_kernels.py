@@ -35,7 +35,7 @@ def fast():
         (4, 0, False, 3, True),
     ]:
         arguments = (table, (0,)) if batch else (job, (0,) * steps)
-        for kernel in (*kernels.ENCODE, kernels.DECODE):
+        for kernel in kernels.ENCODE + kernels.DECODE:
             yield kernel, arguments, (item, exponent, quads, steps, batch)
 
 

@@ -27,14 +27,15 @@ def triton_device(monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     pytest.importorskip("triton")
-    from bitpress._core.launch import Kernel
+    from bitpress._core import launch
     from bitpress.lossless import backends
 
-    def interpret(self, _device, programs, arguments, constants):
-        if programs:
-            self.function[(programs,)](*arguments, *constants, 0)
+    def interpret(_device, kernels, grids, arguments, constants):
+        for kernel, programs in zip(kernels, grids, strict=True):
+            if programs:
+                kernel.function[(programs,)](*arguments, *constants, 0)
 
-    monkeypatch.setattr(Kernel, "launch", interpret)
+    monkeypatch.setattr(launch, "launch", interpret)
     monkeypatch.setattr(backends, "uses_triton", lambda _: True)
     return torch.device("cpu")
 

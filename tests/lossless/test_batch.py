@@ -56,12 +56,15 @@ def test_a_batch_follows_memory_that_moves(device):
 
 
 def test_like_tensors_share_one_launch(triton_device, monkeypatch):
-    from bitpress._core.launch import Kernel
+    from bitpress._core import launch
 
-    launched, launch = [], Kernel.launch
-    monkeypatch.setattr(
-        Kernel, "launch", lambda self, *rest: (launched.append(self.function.__name__), launch(self, *rest))
-    )
+    launched, real = [], launch.launch
+
+    def record(device, kernels, *rest):
+        launched.extend(kernel.function.__name__ for kernel in kernels)
+        real(device, kernels, *rest)
+
+    monkeypatch.setattr(launch, "launch", record)
     bp.decompress_batch(bp.compress_batch(torch.randn(n).bfloat16().to(triton_device) for n in range(60, 70)))
     assert launched == ["start_kernel", "encode_kernel", "decode_kernel"]
 

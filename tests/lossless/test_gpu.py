@@ -187,6 +187,16 @@ def test_a_new_length_compiles_nothing(monkeypatch):
         assert_same(bp.decompress(bp.compress(x[:count])), x[:count])
 
 
+def test_a_remembered_launch_is_not_used_for_another_view():
+    x = torch.randn(64, 64, dtype=torch.complex64, device="cuda")
+    buffer = buffer_for(x)
+    for view in 2 * [x, x.t(), x.conj(), x[:9], x.view(torch.float64), x.view(torch.int64)]:
+        bp.compress_into(view, buffer)
+        assert_same(bp.decompress(bp.Compressed.from_buffer(buffer, view.shape, view.dtype)), view)
+    with pytest.raises(ValueError, match="bytes but needs"):
+        bp.compress_into(x, buffer[:512])
+
+
 def test_devices_must_agree():
     x = torch.ones(9)
     with pytest.raises(ValueError, match="buffer is on cpu"):

@@ -13,7 +13,7 @@ def check_tensor(x: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one ({x.layout})")
     if x.is_quantized:
         raise TypeError(f"{name} is a {x.dtype} tensor, whose scales lie outside it; pass its int_repr()")
-    if x.numel() and not x.untyped_storage().data_ptr():
+    if not x.untyped_storage().data_ptr() and x.numel():
         raise TypeError(f"{name} ({type(x).__name__}) holds no memory of its own; pass a plain tensor")
 
 

@@ -5,7 +5,7 @@ last ARCH: the CUDA capability as in 90, or 0 on other hardware. Only the consta
 variant, so a new length never compiles anything.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Kernel:
 
     def __init__(self, function: Any, threads: int, overlaps: bool = False) -> None:
         self.function, self.threads, self.overlaps = function, threads, overlaps
-        self._loaded: dict[tuple[int, Constants], Callable[[int, Arguments], None]] = {}
+        self.loaded: dict[tuple[int, Constants], Callable[[int, int, Arguments], None]] = {}
 
     def compile(self, arguments: Arguments, constants: Constants, target: GPUTarget) -> Any:
         """Builds one variant. The lengths of `arguments` must follow from `constants`."""
@@ -40,26 +40,31 @@ class Kernel:
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.function, signature, values), target, options)
 
-    def launch(self, device: int, programs: int, arguments: Arguments, constants: Constants) -> None:
-        """Queues the kernel on the current stream of CUDA device number `device`."""
-        if not programs:
-            return None
-        if device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self.launch(device, programs, arguments, constants)
-        run = self._loaded.get((device, constants))
-        if run is None:
-            run = self._loaded[device, constants] = self._load(device, arguments, constants)
-        return run(programs, arguments)
-
-    def _load(self, device: int, sample: Arguments, constants: Constants) -> Callable[[int, Arguments], None]:
-        driver = triton.runtime.driver.active
-        compiled = self.compile(sample, constants, driver.get_current_target())
-        launcher, current_stream = compiled.run, driver.get_current_stream  # `run` loads the binary
+    def load(
+        self, sample: Arguments, constants: Constants, device: int
+    ) -> Callable[[int, int, Arguments], None]:
+        """Loads a variant on the current device, as a function of programs, stream and arguments."""
+        compiled = self.compile(sample, constants, triton.runtime.driver.active.get_current_target())
+        launcher = compiled.run  # loads the binary
         middle = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
         last = (*constants, 0)
 
-        def run(programs: int, arguments: Arguments, _keep: Any = compiled) -> None:
-            launcher(programs, 1, 1, current_stream(device), *middle, *arguments, *last)
+        def run(programs: int, stream: int, arguments: Arguments, _keep: Any = compiled) -> None:
+            launcher(programs, 1, 1, stream, *middle, *arguments, *last)
 
+        self.loaded[device, constants] = run
         return run
+
+
+def launch(
+    device: int, kernels: Sequence[Kernel], grids: Sequence[int], arguments: Arguments, constants: Constants
+) -> None:
+    """Queues kernels, each with its number of programs, on the current stream of a CUDA device."""
+    if device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return launch(device, kernels, grids, arguments, constants)
+    stream, key = torch._C._cuda_getCurrentRawStream(device), (device, constants)
+    for kernel, programs in zip(kernels, grids, strict=True):
+        if programs:
+            (kernel.loaded.get(key) or kernel.load(arguments, constants, device))(programs, stream, arguments)
+    return None

@@ -2,7 +2,8 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 import torch
 
 from bitpress._core.errors import CorruptDataError
+from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress.lossless.jobs import Job
 from bitpress.lossless.stream import STREAM
 
+_launcher = partial(load, "bitpress._core.launch")
+
 
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.index is not None  # only CUDA tensors have one, and `type` is slow to ask
 
 
 class Table:
@@ -74,11 +78,11 @@ class GpuTable(Table):
         self._launch(self.level.gpu.ENCODE, self.steps)
 
     def decode(self) -> None:
-        self._launch([self.level.gpu.DECODE], self.steps[-1:])
+        self._launch(self.level.gpu.DECODE, self.steps[-1:])
 
     def _launch(self, kernels: Sequence[Any], steps: Sequence[tuple[int, Any]]) -> None:
         for kernel, (programs, arguments) in zip(kernels, steps, strict=True):
-            kernel.launch(self.device.index, programs, arguments, (*self.variant, True))
+            _launcher().launch(self.device.index, [kernel], [programs], arguments, (*self.variant, True))
         if self.memory.is_cuda:
             self.memory.record_stream(torch.cuda.current_stream(self.device))
 
@@ -94,21 +98,21 @@ def make_tables(jobs: Sequence[Job], blocking: bool = False) -> list[CpuTable | 
     ]
 
 
-def encode(job: Job) -> None:
-    plan, fields, variant, device, _ = job
-    if uses_triton(device):
-        index, arguments, constants = device.index, (fields, plan.walk.steps), (*variant, False)
-        for kernel, programs in zip(plan.level.gpu.ENCODE, plan.layout.steps, strict=True):
-            kernel.launch(index, programs, arguments, constants)
-    else:
-        CpuTable([job]).encode()
+def encoder(job: Job) -> Callable[[], None]:
+    """A call that encodes. For a GPU it holds addresses only, and none of the job's tensors."""
+    if not uses_triton(job.device):
+        return CpuTable([job]).encode
+    return _single_launch(job, job.plan.level.gpu.ENCODE, job.plan.layout.steps)
 
 
-def decode(job: Job) -> None:
+def decoder(job: Job) -> Callable[[], None]:
+    if not uses_triton(job.device):
+        return CpuTable([job]).decode
+    return _single_launch(job, job.plan.level.gpu.DECODE, job.plan.layout.steps[-1:])
+
+
+def _single_launch(job: Job, kernels: Sequence[Any], grids: Sequence[int]) -> Callable[[], None]:
     plan, fields, variant, device, _ = job
-    if uses_triton(device):
-        plan.level.gpu.DECODE.launch(
-            device.index, plan.layout.steps[-1], (fields, plan.walk.steps), (*variant, False)
-        )
-    else:
-        CpuTable([job]).decode()
+    return partial(
+        _launcher().launch, device.index, kernels, grids, (fields, plan.walk.steps), (*variant, False)
+    )

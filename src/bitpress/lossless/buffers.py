@@ -16,7 +16,7 @@ def check_buffer(buffer: torch.Tensor, name: str) -> None:
     check_tensor(buffer, name)
     if buffer.dtype is not torch.uint8:
         raise TypeError(f"{name} must have dtype torch.uint8, got {buffer.dtype}")
-    if buffer.dim() != 1 or not buffer.is_contiguous():
+    if buffer.stride() != (1,) and buffer.shape != (0,):
         shape = tuple(buffer.shape)
         raise ValueError(
             f"{name} must be 1-D and contiguous, got shape {shape} and strides {buffer.stride()}"
@@ -28,9 +28,9 @@ def check_buffer(buffer: torch.Tensor, name: str) -> None:
 def check_pair(plan: Plan, x: torch.Tensor, buffer: torch.Tensor, name: str) -> None:
     """Requires a buffer on the device of `x` and apart from it."""
     check_buffer(buffer, name)
-    if buffer.device != x.device:
+    if buffer.get_device() != x.get_device():
         raise ValueError(f"{name} is on {buffer.device} but its tensor is on {x.device}")
-    if plan.extent and -buffer.numel() < buffer.data_ptr() - x.data_ptr() < plan.extent:
+    if -buffer.numel() < buffer.data_ptr() - x.data_ptr() < plan.extent and plan.extent:
         raise ValueError(f"{name} overlaps its tensor")
 
 

@@ -17,14 +17,18 @@ class Plan(NamedTuple):
     layout: Layout
     walk: Walk
     extent: int  # bytes from the tensor's first to one past its last
+    alignment: int  # bytes; a tensor that starts at a multiple takes the second variant
+    variants: tuple[
+        tuple[int, ...], ...
+    ]  # the layout's constants, whether vectors are moved, the walk's length
 
 
 class Job(NamedTuple):
     plan: Plan
     fields: tuple[int, ...]  # see stream.py
-    variant: tuple[int, ...]  # the layout's constants, whether vectors can be moved, the walk's length
+    variant: tuple[int, ...]
     device: torch.device
-    owners: tuple[torch.Tensor, ...]  # keeps the addresses in `fields` valid
+    owners: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # keeps the addresses in `fields` valid
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -41,7 +45,10 @@ def _plan(name: str, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[
     layout = plan_layout(level, dtype, shape)
     item = layout.constants[0]
     walk = plan_walk(shape, strides, dtype.itemsize // item)
-    return Plan(level, layout, walk, walk.extent * item)
+    variants = tuple(
+        (*layout.constants, vectors, len(walk.steps)) for vectors in (False, walk.vector >= layout.vector)
+    )
+    return Plan(level, layout, walk, walk.extent * item, min(16, layout.vector * item), variants)
 
 
 def plan_for(x: torch.Tensor, level: str) -> Plan:
@@ -59,13 +66,17 @@ def make_job(
     plan: Plan, x: torch.Tensor, fixed: torch.Tensor, runs: torch.Tensor | None = None, workspace: int = 0
 ) -> Job:
     """The job for `x` and a stream in two parts or, without `runs`, in one that has the workspace too."""
-    layout, walk = plan.layout, plan.walk
-    values, stream = x.data_ptr(), fixed.data_ptr()
+    layout, values, stream = plan.layout, x.data_ptr(), fixed.data_ptr()
     if runs is None:
-        at, room = stream + layout.fixed, min(fixed.numel() - layout.fixed, layout.spare)
-        fields = (values, stream, at, room, at + layout.spare, *layout.fields)
+        at = stream + layout.fixed
+        start = (values, stream, at, fixed.numel() - layout.fixed, at + layout.spare)
     else:
-        fields = (values, stream, runs.data_ptr(), runs.numel(), workspace, *layout.fields)
-    vectors = walk.vector >= layout.vector and values % min(16, layout.vector * layout.constants[0]) == 0
-    owners = (x, fixed) if runs is None else (x, fixed, runs)
-    return Job(plan, fields, (*layout.constants, vectors, len(walk.steps)), x.device, owners)
+        start = (values, stream, runs.data_ptr(), runs.numel(), workspace)
+    job = (
+        plan,
+        start + layout.fields,
+        plan.variants[not values % plan.alignment],
+        x.device,
+        (x, fixed, runs),
+    )
+    return tuple.__new__(Job, job)  # in a third of the time of Job(...)

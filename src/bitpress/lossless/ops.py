@@ -30,7 +30,7 @@ def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
         empty(plan.layout.fixed, torch.uint8, device),
         empty(plan.layout.spare, torch.uint8, device),
     )
-    backends.encode(make_job(plan, x, fixed, scratch))
+    backends.encoder(make_job(plan, x, fixed, scratch))()
     used = read_size(fixed) - plan.layout.fixed if plan.layout.spare else 0
     return Compressed(Parts(level, x.dtype, x.shape, fixed, clone_bytes(scratch[:used], device)))
 
@@ -42,7 +42,7 @@ def decompress(compressed: Compressed, out: torch.Tensor | None = None) -> torch
     The result is contiguous, or is `out`, which may have any strides.
     """
     job = _decode_job(compressed, out, "compressed")
-    backends.decode(job)
+    backends.decoder(job)()
     if out is not None:
         increment_version(out)
     return job.owners[0]

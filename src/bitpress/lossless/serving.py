@@ -1,6 +1,7 @@
 """Compression into buffers that the caller owns, with no allocation or synchronisation."""
 
 import operator
+from collections.abc import Callable
 
 import torch
 from torch.autograd.graph import increment_version
@@ -10,8 +11,12 @@ from bitpress._core.errors import CorruptDataError
 from bitpress._core.graphs import outside_graphs, refuse_capture, register
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import check_buffer, check_holds, check_pair, check_room, read_head
-from bitpress.lossless.jobs import make_job, plan_for, plan_output
+from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
 from bitpress.lossless.stream import LINE
+
+# Servers use the same memory again and again, and checking it takes longer than a small kernel runs.
+_launches: dict[object, Callable[[], None]] = {}
+_REMEMBERED = 4096
 
 
 def compress_bound(count: int, dtype: torch.dtype) -> int:
@@ -69,20 +74,49 @@ def compressed_size(buffer: torch.Tensor) -> int:
 
 
 def _compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str) -> None:
+    _run(_prepare_compress, x, buffer, level)
+
+
+def _decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str) -> None:
+    _run(_prepare_decompress, out, buffer, level)
+    increment_version(out)
+
+
+def _prepare_compress(x: torch.Tensor, buffer: torch.Tensor, level: str) -> Job:
     x = resolved(x, "x")
     plan = plan_for(x, level)
     check_pair(plan, x, buffer, "buffer")
     check_room(plan, buffer, "buffer")
-    backends.encode(make_job(plan, x, buffer))
+    return make_job(plan, x, buffer)
 
 
-def _decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str) -> None:
+def _prepare_decompress(out: torch.Tensor, buffer: torch.Tensor, level: str) -> Job:
     check_output(out, "out")
     plan = plan_output(out, level, "out")
     check_pair(plan, out, buffer, "buffer")
     check_holds(plan.layout.fixed, buffer, "buffer")
-    backends.decode(make_job(plan, out, buffer))
-    increment_version(out)
+    return make_job(plan, out, buffer)
+
+
+def _run(prepare: Callable[..., Job], x: torch.Tensor, buffer: torch.Tensor, level: str) -> None:
+    try:
+        key = (prepare, level, _identity(x), _identity(buffer))
+    except (AttributeError, RuntimeError):  # no plain tensor, as `prepare` will say
+        key = None
+    launch = _launches.get(key)
+    if launch is None:
+        job = prepare(x, buffer, level)
+        launch = backends.encoder(job) if prepare is _prepare_compress else backends.decoder(job)
+        if key and x.is_cuda and job.owners[0] is x and not x.requires_grad:
+            if len(_launches) >= _REMEMBERED:
+                _launches.clear()
+            _launches[key] = launch
+    launch()
+
+
+def _identity(x: torch.Tensor) -> tuple[object, ...]:
+    """All that the checks and a job depend on."""
+    return x.data_ptr(), x.device, x.dtype, x.shape, x.stride(), x.requires_grad, x.is_neg(), x.is_conj()
 
 
 _compress_op = register("compress_into(Tensor x, Tensor(a!) buffer, str level) -> ()", _compress_into)

@@ -268,4 +268,4 @@ def decode_kernel(
 
 
 ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
-DECODE = Kernel(decode_kernel, LANES.value, overlaps=True)
+DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True),)
