@@ -7,6 +7,17 @@ import tempfile
 import triton
 from triton.backends.compiler import GPUTarget
 
+# Each dtype and each way to reach memory, at least once: item, exponent, vectors, steps, batch.
+FAST = [
+    (2, 8, True, 1, False),
+    (2, 5, True, 3, True),
+    (4, 8, True, 1, True),
+    (2, 8, False, 5, False),
+    (1, 0, True, 1, False),
+    (4, 0, False, 3, True),
+]
+DENSE = [(2, 8, True, 1, False), (4, 8, True, 3, True), (2, 5, False, 3, False), (1, 0, True, 1, True)]
+
 
 def spilled_bytes(compiled):
     if "amdgcn" in compiled.asm:
@@ -21,22 +32,23 @@ def spilled_bytes(compiled):
 
 
 def fast():
-    """Each dtype and each way to reach memory, at least once."""
     from bitpress.lossless.fast import kernels, layout
 
+    return _variants(kernels, layout, FAST)
+
+
+def dense():
+    from bitpress.lossless.dense import kernels, layout
+
+    return _variants(kernels, layout, DENSE)
+
+
+def _variants(kernels, layout, chosen):
     job, table = (0,) * layout.FIELDS, (0, 0)
-    for item, exponent, quads, steps, batch in [
-        (2, 8, True, 1, False),
-        (2, 5, True, 3, True),
-        (4, 8, True, 1, True),
-        (2, 8, False, 5, False),
-        (4, 8, False, 3, False),
-        (1, 0, True, 1, False),
-        (4, 0, False, 3, True),
-    ]:
+    for item, exponent, vectors, steps, batch in chosen:
         arguments = (table, (0,)) if batch else (job, (0,) * steps)
         for kernel in kernels.ENCODE + kernels.DECODE:
-            yield kernel, arguments, (item, exponent, quads, steps, batch)
+            yield kernel, arguments, (item, exponent, vectors, steps, batch)
 
 
 def main(family, arch):

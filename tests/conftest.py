@@ -49,3 +49,8 @@ def backend(request):
 def device(request, backend):
     """Runs a test on each back end."""
     return torch.device("cpu") if backend == "numba" else request.getfixturevalue("triton_device")
+
+
+@pytest.fixture(params=["fast", "dense"])
+def level(request):
+    return request.param

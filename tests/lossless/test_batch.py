@@ -11,10 +11,10 @@ def assorted(device):
     return [*tensors, matrix, matrix.t(), matrix.half()[:, :20], torch.arange(100).to(device)]
 
 
-def test_a_batch_equals_single_calls(device):
+def test_a_batch_equals_single_calls(level, device):
     tensors = assorted(device)
-    batch = bp.compress_batch(iter(tensors))
-    assert [c.to_bytes() for c in batch] == [bp.compress(x).to_bytes() for x in tensors]
+    batch = bp.compress_batch(iter(tensors), level)
+    assert [c.to_bytes() for c in batch] == [bp.compress(x, level).to_bytes() for x in tensors]
     assert all(c._parts.runs.untyped_storage().nbytes() == len(c._parts.runs) for c in batch)
     for got, x in zip(bp.decompress_batch(batch), tensors, strict=True):
         assert_same(got, x)
@@ -26,10 +26,10 @@ def test_empty_batches():
     bp.Batch([], []).decompress()
 
 
-def test_a_prepared_batch_sees_new_values(device):
+def test_a_prepared_batch_sees_new_values(level, device):
     tensors = assorted(device)
     buffers, outs = list(map(buffer_for, tensors)), list(map(torch.zeros_like, tensors))
-    sender, receiver = bp.Batch(tensors, buffers), bp.Batch(outs, buffers)
+    sender, receiver = bp.Batch(tensors, buffers, level), bp.Batch(outs, buffers, level)
     for _ in range(2):
         for x in tensors:
             x.mul_(3)
@@ -37,7 +37,7 @@ def test_a_prepared_batch_sees_new_values(device):
         receiver.decompress()
         for out, x in zip(outs, tensors, strict=True):
             assert_same(out, x)
-    bp.decompress_into(buffers[3], outs[3].zero_())
+    bp.decompress_into(buffers[3], outs[3].zero_(), level)
     assert_same(outs[3], tensors[3])
 
 
@@ -69,11 +69,11 @@ def test_like_tensors_share_one_launch(triton_device, monkeypatch):
     assert launched == ["start_kernel", "encode_kernel", "decode_kernel"]
 
 
-def test_a_batch_compiles_in_one_graph(device):
+def test_a_batch_compiles_in_one_graph(level, device):
     def step(tensors, buffers):
         outs = [torch.empty_like(x) for x in tensors]
-        bp.Batch([-x for x in tensors], buffers).compress()
-        bp.Batch(outs, buffers).decompress()
+        bp.Batch([-x for x in tensors], buffers, level).compress()
+        bp.Batch(outs, buffers, level).decompress()
         return [-out for out in outs]
 
     tensors = [torch.randn(count).bfloat16().to(device) for count in (100, 700)]

@@ -101,17 +101,19 @@ def test_shapes_that_overflow(shape):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_fuzzed_bytes_are_refused_or_decode(dtype):
-    """What `from_bytes` accepts decodes without error, to no more than the data could hold."""
-    rng, blob, accepted = random.Random(0), bp.compress(mixed(dtype)).to_bytes(), 0
+def test_fuzzed_bytes_are_refused_or_decode(level, dtype):
+    rng, blob, accepted = random.Random(0), bp.compress(mixed(dtype), level).to_bytes(), 0
     for _ in range(3000):
         forged = bytearray(blob)
         for _ in range(rng.randint(1, 3)):
-            forged[rng.randrange(rng.choice([96, len(blob)]))] = rng.choice([0, 255, rng.randrange(256)])
+            forged[rng.randrange(rng.choice([96, 400, len(blob)]))] = rng.choice([0, 255, rng.randrange(256)])
         try:
             compressed = bp.Compressed.from_bytes(spec.reseal(forged))
         except bp.CorruptDataError:
             continue
         accepted += 1
-        assert bp.decompress(compressed).nbytes < 1.5 * len(blob)
+        try:
+            assert bp.decompress(compressed).numel() == compressed.shape.numel() < len(blob)
+        except bp.CorruptDataError:
+            assert level == "dense"  # only decoding shows whether a lane's codes end where they should
     assert 0 < accepted < 3000

@@ -17,32 +17,34 @@ def threads():
     torch.set_num_threads(before)
 
 
-def test_the_bytes_do_not_depend_on_the_thread_count(threads):
+def test_the_bytes_do_not_depend_on_the_thread_count(level, threads):
     x = torch.randn(3_000_001).bfloat16()
     blobs = set()
     for count in (1, 2, 5):
         threads(count)
-        compressed = bp.compress(x)
+        compressed = bp.compress(x, level)
         assert_same(bp.decompress(compressed), x)
         blobs.add(compressed.to_bytes())
     assert len(blobs) == 1
 
 
-def test_a_batch_is_split_among_threads_anywhere(threads):
+def test_a_batch_is_split_among_threads_anywhere(level, threads):
     threads(3)
     tensors = [
         torch.randn(count).to(dtype)
         for count in (700_001, 3, 0, 1_300_000)
         for dtype in (torch.half, torch.int8)
     ]
-    for got, x in zip(bp.decompress_batch(bp.compress_batch(tensors)), tensors, strict=True):
+    for got, x in zip(bp.decompress_batch(bp.compress_batch(tensors, level)), tensors, strict=True):
         assert_same(got, x)
 
 
-def test_many_python_threads():
+def test_many_python_threads(level):
     tensors = [torch.randn(1_100_000 + i).bfloat16() for i in range(16)]
     with ThreadPoolExecutor(8) as pool:
-        for got, x in zip(pool.map(lambda x: bp.decompress(bp.compress(x)), tensors), tensors, strict=True):
+        for got, x in zip(
+            pool.map(lambda x: bp.decompress(bp.compress(x, level)), tensors), tensors, strict=True
+        ):
             assert_same(got, x)
 
 

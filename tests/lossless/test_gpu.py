@@ -22,12 +22,12 @@ def free_gibibytes():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_both_devices_write_and_read_the_same(dtype):
+def test_both_devices_write_and_read_the_same(level, dtype):
     x = mixed(dtype).repeat(997)
-    on_cpu, on_gpu = bp.compress(x), x.cuda()
+    on_cpu, on_gpu = bp.compress(x, level), x.cuda()
     expected = on_cpu.to_bytes()
     for _ in range(3):
-        compressed = bp.compress(on_gpu)
+        compressed = bp.compress(on_gpu, level)
         same = compressed.to_bytes() == expected
         assert same
     assert_same(bp.decompress(compressed.to("cpu")), x)
@@ -35,11 +35,11 @@ def test_both_devices_write_and_read_the_same(dtype):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_more_than_two_to_the_31_values(step, free_gibibytes):
+def test_more_than_two_to_the_31_values(level, step, free_gibibytes):
     free_gibibytes(20)
     x = torch.randn((2**31 + 8) * step, dtype=torch.bfloat16, device="cuda")[::step]
     x[-1] = x[-9] = 1e30
-    assert torch.equal(bp.decompress(bp.compress(x)), x)
+    assert torch.equal(bp.decompress(bp.compress(x, level)), x)
 
 
 def test_runs_past_four_gibibytes(free_gibibytes):
@@ -48,30 +48,30 @@ def test_runs_past_four_gibibytes(free_gibibytes):
     assert torch.equal(bp.decompress(bp.compress(x.view(torch.bfloat16))).view(torch.int16), x)
 
 
-def test_memory_held_and_scratch():
+def test_memory_held_and_scratch(level):
     x = torch.randn(2**27, dtype=torch.bfloat16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    compressed = bp.compress(x)
+    compressed = bp.compress(x, level)
     stats = torch.cuda.memory_stats()
     assert stats["requested_bytes.all.current"] - before == compressed.nbytes
     assert stats["requested_bytes.all.peak"] - before - compressed.nbytes <= 0.35 * x.nbytes
 
 
 @pytest.fixture(params=["single", "batch"])
-def serving(request):
+def serving(level, request):
     """A tensor, an output, and a step that sends one to the other."""
     x = torch.randn(8, 70_001, dtype=torch.bfloat16, device="cuda")
     out, buffers = torch.zeros_like(x), [buffer_for(x) for _ in x]
-    sender, receiver = bp.Batch(x.unbind(), buffers), bp.Batch(out.unbind(), buffers)
+    sender, receiver = bp.Batch(x.unbind(), buffers, level), bp.Batch(out.unbind(), buffers, level)
 
     def step():
         if request.param == "batch":
             sender.compress()
             receiver.decompress()
         else:
-            bp.compress_into(x, buffers[0])
-            bp.decompress_into(buffers[0], out)
+            bp.compress_into(x, buffers[0], level)
+            bp.decompress_into(buffers[0], out, level)
 
     step()
     return x, out, step
@@ -115,21 +115,21 @@ def test_serving_in_a_cuda_graph(serving):
 
 
 @pytest.mark.parametrize("captured", [False, True])
-def test_decoding_waits_for_copies_and_other_streams(captured):
+def test_decoding_waits_for_copies_and_other_streams(level, captured):
     x = torch.randn(1 << 24, dtype=torch.bfloat16, device="cuda")
     sent, side = buffer_for(x), torch.cuda.Stream()
-    bp.compress_into(x, sent)
+    bp.compress_into(x, sent, level)
     pinned, buffer, outs = sent.cpu().pin_memory(), torch.empty_like(sent), x.new_zeros(2, len(x))
 
     def step():
         buffer.zero_().copy_(pinned, non_blocking=True)
-        bp.decompress_into(buffer, outs[0])
+        bp.decompress_into(buffer, outs[0], level)
         buffer.zero_()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             buffer.copy_(pinned, non_blocking=True)
         torch.cuda.current_stream().wait_stream(side)
-        bp.decompress_into(buffer, outs[1])
+        bp.decompress_into(buffer, outs[1], level)
 
     step()
     if captured:
@@ -154,15 +154,15 @@ def test_a_recorded_stream_keeps_the_memory():
     assert torch.equal(out, x)
 
 
-def test_compiled_with_cuda_graphs():
+def test_compiled_with_cuda_graphs(level):
     @torch.compile(fullgraph=True, mode="reduce-overhead")
     def step(x):
         buffer, out = (
             x.new_empty(bp.compress_bound(x.numel(), x.dtype), dtype=torch.uint8),
             torch.empty_like(x),
         )
-        bp.compress_into(-x, buffer)
-        bp.decompress_into(buffer, out)
+        bp.compress_into(-x, buffer, level)
+        bp.decompress_into(buffer, out, level)
         return -out
 
     for _ in range(4):
@@ -177,14 +177,14 @@ def test_calls_that_wait_refuse_capture():
         bp.compress(x)
 
 
-def test_a_new_length_compiles_nothing(monkeypatch):
+def test_a_new_length_compiles_nothing(level, monkeypatch):
     import triton
 
     x = torch.randn(1 << 20, dtype=torch.bfloat16, device="cuda")
-    bp.decompress(bp.compress(x))
+    bp.decompress(bp.compress(x, level))
     monkeypatch.delattr(triton, "compile")
     for count in (1, 16, 17, 4096, 99_999):
-        assert_same(bp.decompress(bp.compress(x[:count])), x[:count])
+        assert_same(bp.decompress(bp.compress(x[:count], level)), x[:count])
 
 
 def test_a_remembered_launch_is_not_used_for_another_view():

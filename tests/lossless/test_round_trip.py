@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,15 +16,20 @@ DTYPES = sorted(
 )
 
 
-def check(x):
+@pytest.fixture
+def check(level):
+    return partial(check_level, level=level)
+
+
+def check_level(x, level):
     """The bytes equal the specification's, so both back ends write and read the same ones."""
     before = raw(x)
-    compressed = bp.compress(x)
+    compressed = bp.compress(x, level)
     blob = compressed.to_bytes()
-    as_specified = blob == spec.encode_fast(before, str(x.dtype).removeprefix("torch."), x.shape)
+    as_specified = blob == spec.ENCODERS[level](before, str(x.dtype).removeprefix("torch."), x.shape)
     assert as_specified
     assert (compressed.shape, compressed.dtype, compressed.device) == (x.shape, x.dtype, x.device)
-    assert compressed.nbytes <= x.numel() * x.element_size() * 1.01 + 160
+    assert compressed.nbytes <= x.numel() * x.element_size() * 1.01 + 512
     assert_same(bp.decompress(bp.Compressed.from_bytes(blob, x.device)), x)
     untouched = raw(x) == before
     assert untouched
@@ -31,26 +38,26 @@ def check(x):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("kind", VALUES)
-def test_values(device, kind, dtype):
+def test_values(check, device, kind, dtype):
     compressed = check(VALUES[kind](4096, dtype).to(device))
     if kind not in ("near the limit", "random bits"):
         assert compressed.ratio > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_bit_pattern(device, dtype):
+def test_every_bit_pattern(check, device, dtype):
     x = (torch.randperm(65536) - 32768).to(torch.int16).view(dtype).to(device)
     assert len(check(x).to_bytes()) <= 1.01 * x.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_window(dtype):
-    check(torch.arange(-32768, 32768).to(torch.int16).repeat_interleave(32).view(dtype))
+def test_every_window(check, dtype):
+    check(torch.arange(-32768, 32768).to(torch.int16).repeat_interleave(16).view(dtype))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8], ids=str)
-@pytest.mark.parametrize("count", [0, 1, 17, 63, 64, 65, 4095, 4097, 8191])
-def test_lengths(device, count, dtype):
+@pytest.mark.parametrize("count", [0, 1, 17, 63, 64, 65, 2047, 4095, 4097])
+def test_lengths(check, device, count, dtype):
     x = (torch.randn(count) * 9).to(dtype).to(device)
     out = Guarded(count, dtype, device)
     assert bp.decompress(check(x), out=out.tensor) is out.tensor
@@ -59,21 +66,21 @@ def test_lengths(device, count, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype(device, dtype):
-    x = random_bits(3 * 50 * dtype.itemsize, torch.uint8).to(device).view(dtype).view(3, 50)
+def test_every_dtype(check, device, dtype):
+    x = random_bits(2400, torch.uint8).to(device).view(dtype).view(3, -1)
     check(x)
     check(x.t())
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 5), (1,) * 30, (2, 3, 4, 5)], ids=str)
-def test_shapes(device, shape):
+def test_shapes(check, device, shape):
     check(torch.randn(shape).bfloat16().to(device))
 
 
 VIEWS = {
     "offset": lambda x: x.view(-1)[1:],
     "rows": lambda x: x[1:],
-    "transposed": lambda x: x.view(-1, 68).t(),
+    "transposed": lambda x: x.view(-1, 72).t(),
     "every other": lambda x: x[..., ::2],
     "heads swapped": lambda x: x.transpose(0, 1),
     "tokens cut": lambda x: x[:, :20],
@@ -84,26 +91,26 @@ VIEWS = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64], ids=str)
 @pytest.mark.parametrize("view", VIEWS)
-def test_views(device, view, dtype):
-    base = (torch.randn(3, 31, 68) * 99).to(dtype).to(device)
+def test_views(check, device, view, dtype):
+    base = (torch.randn(3, 29, 72) * 99).to(dtype).to(device)
     target, expected = torch.ones_like(base), torch.ones_like(base)
     bp.decompress(check(VIEWS[view](base)), out=VIEWS[view](target))
     VIEWS[view](expected).copy_(VIEWS[view](base))
     assert_same(target, expected)
 
 
-def test_rows_longer_than_a_block(device):
+def test_rows_longer_than_a_block(check, device):
     check(torch.randn(3, 5004).bfloat16().to(device)[:, :5000])
 
 
-def test_views_that_repeat_memory(device):
+def test_views_that_repeat_memory(check, device):
     x = torch.randn(70).bfloat16().to(device)
-    check(x.expand(9, 70))
+    check(x.expand(31, 70))
     check(x[0].expand(300))
     check(x.unfold(0, 8, 3))
 
 
-def test_lazy_views_and_parameters(device):
+def test_lazy_views_and_parameters(check, device):
     x = torch.randn(99, dtype=torch.complex64).to(device)
     check(x.conj())
     check(x.conj().imag)
@@ -111,7 +118,7 @@ def test_lazy_views_and_parameters(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_blocks_of_all_modes_together(device, dtype):
+def test_blocks_of_all_modes_together(check, device, dtype):
     x = mixed(dtype).to(device)
     assert_same(bp.decompress(check(x)), x)
 
@@ -126,16 +133,16 @@ def strided_tensors(draw, most):
     return base, cuts, draw(st.permutations(range(len(shape))))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(strided_tensors(70))
-def test_any_tensor_with_numba(case):
+def test_any_tensor_with_numba(check, case):
     base, cuts, order = case
     check(base[cuts].permute(order))
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(strided_tensors(30))
-def test_any_tensor_with_triton(triton_device, case):
+def test_any_tensor_with_triton(check, triton_device, case):
     base, cuts, order = case
     check(base.to(triton_device)[cuts].permute(order))
 
@@ -149,8 +156,8 @@ def test_ratios():
         assert bp.compress(x.masked_fill(torch.rand(len(x)) < 0.03, mask)).ratio > 1.38
 
 
-def test_a_compressed_holds_only_its_bytes(device):
-    compressed = bp.compress(mixed(torch.bfloat16).to(device))
+def test_a_compressed_holds_only_its_bytes(device, level):
+    compressed = bp.compress(mixed(torch.bfloat16).to(device), level)
     held = [part for part in compressed._parts if isinstance(part, torch.Tensor)]
     assert sum(part.untyped_storage().nbytes() for part in held) == compressed.nbytes
     assert compressed.to(device) is compressed

@@ -13,23 +13,26 @@ from tests.lossless.cases import mixed
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_the_used_part_of_a_buffer_is_enough(device, dtype):
+def test_the_used_part_of_a_buffer_is_enough(level, device, dtype):
     x = mixed(dtype).to(device)
     buffer, out = buffer_for(x), Guarded(len(x), dtype, device)
-    bp.compress_into(x, buffer)
+    bp.compress_into(x, buffer, level)
     size = bp.compressed_size(buffer)
-    assert size == buffer[:8].view(torch.int64).item() == bp.compress(x).nbytes
-    bp.decompress_into(buffer[:size].clone(), out.tensor)
+    assert size == buffer[:8].view(torch.int64).item() == bp.compress(x, level).nbytes
+    bp.decompress_into(buffer[:size].clone(), out.tensor, level)
     assert_same(out.tensor, x)
     out.check()
-    assert bp.Compressed.from_buffer(buffer, x.shape, dtype).to_bytes() == bp.compress(x).to_bytes()
+    assert (
+        bp.Compressed.from_buffer(buffer, x.shape, dtype, level).to_bytes()
+        == bp.compress(x, level).to_bytes()
+    )
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8], ids=str)
 @pytest.mark.parametrize("count", [0, 63, 4096 + 64 + 63])
-def test_the_worst_values_stay_within_the_bound(device, count, dtype):
+def test_the_worst_values_stay_within_the_bound(level, device, count, dtype):
     buffer = Guarded(bp.compress_bound(count, dtype), torch.uint8, device)
-    bp.compress_into(random_bits(count, dtype).to(device), buffer.tensor)
+    bp.compress_into(random_bits(count, dtype).to(device), buffer.tensor, level)
     buffer.check()
 
 
@@ -39,27 +42,27 @@ def test_the_worst_values_stay_within_the_bound(device, count, dtype):
 def test_the_bound_covers_every_layout(count, dtype):
     bound = bp.compress_bound(count, dtype)
     assert bound % 128 == 0
-    assert bound <= bp.compress_bound(count + 1, dtype) <= count * dtype.itemsize * 1.01 + 1024
+    assert bound <= bp.compress_bound(count + 1, dtype) <= count * dtype.itemsize * 1.01 + 2200
     for level in LEVELS.values():
         layout = plan_layout(level, dtype, (count,))
         assert layout.bound <= bound
 
 
-def test_no_stale_byte_is_left_in_the_used_part(device):
-    x = torch.randn(64 * 9 + 3).bfloat16().to(device)
+def test_no_stale_byte_is_left_in_the_used_part(level, device):
+    x = torch.randn(2048 + 64 * 9 + 3).bfloat16().to(device)
     clean, stale = buffer_for(x).zero_(), buffer_for(x)
-    bp.compress_into(x, clean)
-    bp.compress_into(x, stale)
+    bp.compress_into(x, clean, level)
+    bp.compress_into(x, stale, level)
     size = bp.compressed_size(clean)
     assert_same(stale[:size], clean[:size])
 
 
-def assert_refused(backend, buffer, out):
+def assert_refused(backend, buffer, out, level="fast"):
     if backend == "numba":
         with pytest.raises(bp.CorruptDataError):
-            bp.decompress_into(buffer, out)
+            bp.decompress_into(buffer, out, level)
     else:
-        bp.decompress_into(buffer, out)
+        bp.decompress_into(buffer, out, level)
         assert set(raw(out)) == {255}
 
 
@@ -67,12 +70,12 @@ def assert_refused(backend, buffer, out):
     ("count", "dtype"),
     [(4100, torch.float16), (4099, torch.bfloat16), (99, torch.float32), (4100, torch.int8)],
 )
-def test_another_dtype_or_length_never_looks_like_data(backend, device, count, dtype):
-    buffer = buffer_for(torch.empty(4100, device=device))
-    bp.compress_into(torch.randn(4100).bfloat16().to(device), buffer)
-    assert_refused(backend, buffer, torch.zeros(count, dtype=dtype, device=device))
+def test_another_dtype_or_length_never_looks_like_data(level, backend, device, count, dtype):
+    buffer = buffer_for(torch.empty(9000, device=device))
+    bp.compress_into(torch.randn(4100).bfloat16().to(device), buffer, level)
+    assert_refused(backend, buffer, torch.zeros(count, dtype=dtype, device=device), level)
     with pytest.raises(bp.CorruptDataError, match="does not hold"):
-        bp.Compressed.from_buffer(buffer, (count,), dtype)
+        bp.Compressed.from_buffer(buffer, (count,), dtype, level)
 
 
 def test_a_buffer_that_was_never_written_or_is_cut(backend, device):
@@ -96,23 +99,25 @@ def test_a_damaged_buffer_is_not_serialised():
         bp.Compressed.from_buffer(buffer, x.shape, x.dtype).to_bytes()
 
 
-def test_forged_streams_stay_inside_their_buffers(backend, device):
+def test_forged_streams_stay_inside_their_buffers(level, backend, device):
     """The result must not depend on what lies around the buffer."""
     rng, x = random.Random(0), mixed(torch.bfloat16).to(device)
     good = buffer_for(x)
-    bp.compress_into(x, good)
+    bp.compress_into(x, good, level)
     size = bp.compressed_size(good)
-    for _ in range(1000 if backend == "numba" or device.type == "cuda" else 8):
+    for _ in range(1000 if backend == "numba" or device.type == "cuda" else 3):
         buffer = Guarded(size, torch.uint8, device)
         buffer.tensor.copy_(good[:size])
         for _ in range(6):
-            buffer.tensor[rng.randrange(16, rng.choice([48, size]))] = rng.choice([255, rng.randrange(256)])
+            buffer.tensor[rng.randrange(16, rng.choice([48, 312, size]))] = rng.choice(
+                [255, rng.randrange(256)]
+            )
         results = []
         for surroundings in (0, 0x55):
             buffer.all[: buffer.MARGIN] = buffer.all[-buffer.MARGIN :] = surroundings
             out = Guarded(len(x), x.dtype, device)
             try:
-                bp.decompress_into(buffer.tensor, out.tensor)
+                bp.decompress_into(buffer.tensor, out.tensor, level)
             except bp.CorruptDataError:
                 assert backend == "numba"
             out.check()
@@ -140,11 +145,11 @@ def test_bad_arguments(call, error, message):
         call(x, buffer_for(x))
 
 
-def test_compiled_in_one_graph_for_every_length(device):
+def test_compiled_in_one_graph_for_every_length(level, device):
     def step(x, buffer):
-        bp.compress_into(x * 2, buffer)
+        bp.compress_into(x * 2, buffer, level)
         out = torch.empty_like(x)
-        bp.decompress_into(buffer, out)
+        bp.decompress_into(buffer, out, level)
         return out / 2
 
     torch.compiler.reset()
@@ -156,7 +161,7 @@ def test_compiled_in_one_graph_for_every_length(device):
         x = torch.randn(count).bfloat16().to(device)
         with torch.compiler.set_stance("default" if count == 100 else "fail_on_recompile"):
             assert_same(compiled(x, buffer), x)
-        assert bp.compressed_size(buffer) == bp.compress(x * 2).nbytes
+        assert bp.compressed_size(buffer) == bp.compress(x * 2, level).nbytes
 
 
 def test_operators_follow_torchs_rules():

@@ -64,14 +64,44 @@ def pick_bits(a: tl.tensor, b: tl.tensor, FROM_A: tl.constexpr, ARCH: tl.constex
 
 
 @triton.jit
-def test_bit(flags: tl.tensor, BIT: tl.constexpr, ARCH: tl.constexpr) -> Words:
-    """Bit BIT of `flags` as a mask, and as an int64 to step an address by."""
-    if ARCH > 0:  # kept from the optimiser, which would extract the bit twice
-        flag = tl.full(flags.shape, 1 << BIT, tl.uint32)
+def spread_signs(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Copies each byte's highest bit to the whole byte."""
+    return pick_bytes(x, x, 0xBA98, ARCH) if ARCH > 0 else ((x >> 7) & 0x01010101) * 255
+
+
+@triton.jit
+def funnel_left(high: tl.tensor, low: tl.tensor, by: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """The high word of two shifted left by `by % 32`."""
+    if ARCH > 0:
+        out = tl.inline_asm_elementwise(
+            "shf.l.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, by], tl.uint32, True, 1
+        )
+    else:
+        out = high << (by & 31) | (low >> 1) >> (31 - (by & 31))
+    return out
+
+
+@triton.jit
+def funnel_right(high: tl.tensor, low: tl.tensor, by: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """The low word of two shifted right by `by % 32`."""
+    if ARCH > 0:
+        out = tl.inline_asm_elementwise(
+            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, by], tl.uint32, True, 1
+        )
+    else:
+        out = low >> (by & 31) | (high << 1) << (31 - (by & 31))
+    return out
+
+
+@triton.jit
+def isolate_bit(flags: tl.tensor, BIT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """`flags & 1 << BIT`, hidden from the optimiser, which would extract the bit anew for each use."""
+    flag = tl.full(flags.shape, 1 << BIT, tl.uint32)
+    if ARCH > 0:
         alone = tl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [flags, flag], tl.uint32, True, 1)
     else:
-        alone = flags & (1 << BIT)
-    return alone != 0, (alone >> BIT).to(tl.int64)
+        alone = flags & flag
+    return alone
 
 
 @triton.jit
@@ -104,12 +134,12 @@ def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr) -> Words:
+def load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr, other: tl.tensor = None) -> Words:
     """Each lane's 2, 4 or 8 words, from an address that is aligned to them or to 16 bytes."""
     if WORDS == 8:
-        words = load_words(address, inside, 4) + load_words(address + 16, inside, 4)
+        words = load_words(address, inside, 4, other) + load_words(address + 16, inside, 4, other)
     else:
-        x = tl.load(_word_pointers(address, WORDS), inside[:, None])
+        x = tl.load(_word_pointers(address, WORDS), inside[:, None], other)
         if WORDS == 4:
             even, odd = tl.split(tl.reshape(x, (address.shape[0], 2, 2)))
             a, c = tl.split(even)

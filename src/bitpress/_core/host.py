@@ -85,6 +85,50 @@ def fetch_add(_: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def add_32(_: Any, address: Any, amount: Any) -> Any:
+    """Atomically adds to the int32 at `address`."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.atomic_rmw("add", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "monotonic")
+
+    return types.none(types.int64, types.int32), build
+
+
+@intrinsic
+def fill(_: Any, target: Any, byte: Any, size: Any) -> Any:
+    """memset."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTE_POINTER), args[2], args[1])
+
+    return types.none(types.int64, types.uint8, types.int64), build
+
+
+@intrinsic
+def load_64(_: Any, address: Any) -> Any:
+    """An int64 from any address."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _I64.as_pointer()), align=1)
+
+    return types.int64(types.int64), build
+
+
+@intrinsic
+def store_64(_: Any, address: Any, value: Any) -> Any:
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], _I64.as_pointer()), align=1)
+
+    return types.none(types.int64, types.int64), build
+
+
+@intrinsic
+def shift_right(_: Any, x: Any, by: Any) -> Any:
+    """`x >> by` with zeros coming in."""
+    return types.int64(types.int64, types.int64), lambda _context, builder, _, args: builder.lshr(*args)
+
+
+@intrinsic
 def popcount(_: Any, x: Any) -> Any:
     return types.int64(types.int64), lambda _context, builder, _, args: builder.ctpop(args[0])
 

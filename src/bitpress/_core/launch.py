@@ -22,10 +22,11 @@ class Kernel:
 
     With `overlaps`, a launch may begin while the kernel before it still runs, on hardware that
     can do so; the kernel then calls `wait_for_previous` before it touches that one's results.
+    `registers` caps what a thread may use on CUDA, so that more programs run at once.
     """
 
-    def __init__(self, function: Any, threads: int, overlaps: bool = False) -> None:
-        self.function, self.threads, self.overlaps = function, threads, overlaps
+    def __init__(self, function: Any, threads: int, overlaps: bool = False, registers: int = 0) -> None:
+        self.function, self.threads, self.overlaps, self.registers = function, threads, overlaps, registers
         self.loaded: dict[tuple[int, Constants], Callable[[int, int, Arguments], None]] = {}
 
     def compile(self, arguments: Arguments, constants: Constants, target: GPUTarget) -> Any:
@@ -36,6 +37,8 @@ class Kernel:
         signature: dict[str, Any] = {n: ("i64",) * len(a) for n, a in zip(names, arguments, strict=False)}
         signature |= dict.fromkeys(values, "constexpr")
         options = {"num_warps": max(1, self.threads // target.warp_size)}
+        if self.registers and arch:
+            options["maxnreg"] = self.registers
         if self.overlaps and arch >= 90:
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.function, signature, values), target, options)

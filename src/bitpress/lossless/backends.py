@@ -28,6 +28,7 @@ class Table:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
+        self.owners: list[torch.Tensor] = []  # of other memory that the jobs point to
         self.level, self.device, self.variant = jobs[0].plan.level, jobs[0].device, jobs[0].variant
         self.rows = np.array([job.fields + job.plan.walk.steps for job in jobs], np.int64)
         # For each step, the number of each job's first program, and then the number of programs.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from bitpress._core.lazy import load
+from bitpress.lossless.dense import layout as dense
 from bitpress.lossless.fast import layout as fast
 from bitpress.lossless.stream import Layout
 
@@ -24,7 +25,7 @@ class Level:
         return load(f"bitpress.lossless.{self.name}.cpu")
 
 
-LEVELS = {level.name: level for level in [Level("fast", 1, fast.plan)]}
+LEVELS = {level.name: level for level in [Level("fast", 1, fast.plan), Level("dense", 2, dense.plan)]}
 
 
 def find_level(name: str) -> Level:

@@ -1,7 +1,8 @@
 """Compression that allocates its results."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch.autograd.graph import increment_version
@@ -13,8 +14,10 @@ from bitpress.lossless import backends
 from bitpress.lossless.buffers import read_size
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.container import Parts
-from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
+from bitpress.lossless.jobs import Job, Plan, make_job, plan_for, plan_output
 from bitpress.lossless.levels import find_level
+
+_SMALL_SCRATCH = 32 << 20
 
 
 @outside_graphs
@@ -26,12 +29,15 @@ def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
     x = resolved(x, "x")
     refuse_capture(x, "compress()", "use compress_into()")
     plan, device = plan_for(x, level), x.device
+    layout = plan.layout
+    if _measures_first([plan]):
+        return _compress_together([x], level)[0]
     fixed, scratch = (
-        empty(plan.layout.fixed, torch.uint8, device),
-        empty(plan.layout.spare, torch.uint8, device),
+        empty(layout.fixed, torch.uint8, device),
+        empty(layout.spare + layout.workspace, torch.uint8, device),
     )
-    backends.encoder(make_job(plan, x, fixed, scratch))()
-    used = read_size(fixed) - plan.layout.fixed if plan.layout.spare else 0
+    backends.encoder(make_job(plan, x, fixed, scratch, scratch.data_ptr() + layout.spare))()
+    used = read_size(fixed) - layout.fixed if layout.spare else 0
     return Compressed(Parts(level, x.dtype, x.shape, fixed, clone_bytes(scratch[:used], device)))
 
 
@@ -73,21 +79,40 @@ def decompress_batch(batch: Iterable[Compressed]) -> list[torch.Tensor]:
     return [job.owners[0] for job in jobs]
 
 
+def _measures_first(plans: list[Plan]) -> bool:
+    """Whether room for the worst case would be so large that a pass to find the sizes is better."""
+    spare = sum(plan.layout.spare for plan in plans)
+    return spare > _SMALL_SCRATCH and 2 * spare > sum(plan.layout.fixed for plan in plans)
+
+
 def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compressed]:
     refuse_capture(tensors[0], "compress_batch()", "use Batch")
     device, plans = tensors[0].device, [plan_for(x, level) for x in tensors]
-    spares = [plan.layout.spare for plan in plans]
     fixed = [empty(plan.layout.fixed, torch.uint8, device) for plan in plans]
-    scratch = empty(sum(spares), torch.uint8, device).split(spares)
-    for table in backends.make_tables(list(map(make_job, plans, tensors, fixed, scratch))):
-        table.encode()
-    if device.type == "cpu":
-        sizes = list(map(read_size, fixed))
+    workspace = empty(sum(plan.layout.workspace for plan in plans), torch.uint8, device)
+
+    def encode(rooms: Sequence[torch.Tensor]) -> list[int]:
+        """Returns the bytes that each tensor's runs need, whether or not they had room."""
+        workspaces = accumulate((plan.layout.workspace for plan in plans), initial=workspace.data_ptr())
+        jobs = list(map(make_job, plans, tensors, fixed, rooms, workspaces))
+        for table in backends.make_tables(jobs):
+            table.owners.append(workspace)
+            table.encode()
+        if device.type == "cpu":
+            sizes = list(map(read_size, fixed))
+        else:
+            sizes = torch.cat([part[:8] for part in fixed]).view(torch.int64).tolist()
+        return [size - plan.layout.fixed for size, plan in zip(sizes, plans, strict=True)]
+
+    if _measures_first(plans):
+        needed = encode([workspace[:0]] * len(plans))
+        runs = [empty(size, torch.uint8, device) for size in needed]
+        if encode(runs) != needed:
+            raise RuntimeError("a tensor changed while it was being compressed")
     else:
-        sizes = torch.cat([part[:8] for part in fixed]).view(torch.int64).tolist()
-    runs = clone_each(
-        [room[: size - part.numel()] for room, size, part in zip(scratch, sizes, fixed, strict=True)]
-    )
+        spares = [plan.layout.spare for plan in plans]
+        scratch = empty(sum(spares), torch.uint8, device).split(spares)
+        runs = clone_each([room[:size] for room, size in zip(scratch, encode(scratch), strict=True)])
     return [
         Compressed(Parts(level, x.dtype, x.shape, *stream))
         for x, *stream in zip(tensors, fixed, runs, strict=True)

@@ -12,7 +12,7 @@ from bitpress._core.graphs import outside_graphs, refuse_capture, register
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import check_buffer, check_holds, check_pair, check_room, read_head
 from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
-from bitpress.lossless.stream import LINE
+from bitpress.lossless.stream import HEAD, LINE
 
 # Servers use the same memory again and again, and checking it takes longer than a small kernel runs.
 _launches: dict[object, Callable[[], None]] = {}
@@ -22,13 +22,13 @@ _REMEMBERED = 4096
 def compress_bound(count: int, dtype: torch.dtype) -> int:
     """The bytes that a buffer needs for any `count` or fewer values of `dtype`.
 
-    That is their own size, 1 byte for each 512 values, and 256, rounded up to a multiple of 128 so
+    That is their own size, 1/128 of it, and 2,048, rounded up to a multiple of 128 so
     that buffers can be cut from one pool.
     """
     count = count if isinstance(count, int | torch.SymInt) else operator.index(count)
     if count < 0:
         raise ValueError(f"count must not be negative, got {count}")
-    return (count * dtype.itemsize + count // 512 + 3 * LINE - 1) // LINE * LINE
+    return (count * dtype.itemsize * 129 // 128 + 2048 + LINE - 1) // LINE * LINE
 
 
 def compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str = "fast") -> None:
@@ -66,7 +66,7 @@ def compressed_size(buffer: torch.Tensor) -> int:
     check_buffer(buffer, "buffer")
     refuse_capture(buffer, "compressed_size()", "read buffer[:8].view(torch.int64)")
     size, _ = read_head(buffer)
-    if not LINE <= size <= buffer.numel():
+    if not HEAD <= size <= buffer.numel():
         raise CorruptDataError(
             f"buffer holds no whole stream: its head claims {size} of {buffer.numel()} bytes"
         )

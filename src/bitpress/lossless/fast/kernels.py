@@ -10,12 +10,12 @@ import triton.language as tl
 from bitpress._core.device import (
     Words,
     invert,
+    isolate_bit,
     let_next_start,
     load_words,
     pointer,
     popcount,
     store_words,
-    test_bit,
     transpose,
     wait_for_previous,
 )
@@ -106,9 +106,9 @@ def _encode_block(
         tl.store(pointer(run + length + lane, tl.uint8), 0, length + lane < padded)
         at = run + (tl.cumsum(escapes, 0) - escapes)
         for bit in tl.static_range(32):
-            hit, step = test_bit(escaped, bit, ARCH)
-            tl.store(pointer(at, tl.uint8), (rows[bit % 8] >> (bit // 8 * 8)).to(tl.uint8), hit)
-            at += step
+            hit = isolate_bit(escaped, bit, ARCH)
+            tl.store(pointer(at, tl.uint8), (rows[bit % 8] >> (bit // 8 * 8)).to(tl.uint8), hit != 0)
+            at += (hit >> bit).to(tl.int64)
 
 
 @triton.jit
@@ -158,9 +158,9 @@ def _decode_block(
         at = run + (end - escapes)
         found: Words = ()
         for bit in tl.static_range(32):
-            hit, step = test_bit(escaped, bit, ARCH)
-            found += (tl.load(pointer(at, tl.uint8), hit, 0).to(tl.uint32),)
-            at += step
+            hit = isolate_bit(escaped, bit, ARCH)
+            found += (tl.load(pointer(at, tl.uint8), hit != 0, 0).to(tl.uint32),)
+            at += (hit >> bit).to(tl.int64)
 
         mantissas: Words = ()
         for k in tl.static_range(8 - EXPONENT):

@@ -1,0 +1,104 @@
+"""Triton device functions on memory that a program's lanes share.
+
+On CUDA an address is a 32-bit one in shared memory, which Triton's language does not expose.
+Elsewhere it is an ordinary 64-bit one, and the caller points it at global memory.
+"""
+
+import triton
+import triton.language as tl
+
+from bitpress._core.device import pointer
+
+
+@triton.jit
+def allocate(BYTES: tl.constexpr) -> tl.tensor:
+    """The address of new shared memory, aligned to 256 bytes. CUDA only."""
+    DECLARE: tl.constexpr = f"{{ .shared .align 256 .b8 pad[{BYTES}]; mov.u32 $0, pad; }}"
+    return tl.inline_asm_elementwise(DECLARE, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def load(address: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """BITS bits from shared memory. CUDA only."""
+    return tl.inline_asm_elementwise(f"ld.shared.u{BITS} $0, [$1];", "=r,r", [address], tl.uint32, False, 1)
+
+
+@triton.jit
+def load_if(address: tl.tensor, wanted: tl.tensor, other: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0:
+        word = tl.inline_asm_elementwise(
+            "@$2 ld.shared.u32 $0, [$1];", "=r,r,b,0", [address, wanted, other], tl.uint32, False, 1
+        )
+    else:
+        word = tl.load(pointer(address, tl.uint32), wanted, other)
+    return word
+
+
+@triton.jit
+def write(OPERATION: tl.constexpr, address: tl.tensor, value: tl.tensor, wanted: tl.tensor) -> None:
+    """Runs a PTX store or reduction. CUDA only."""
+    tl.inline_asm_elementwise(
+        f"@$3 {OPERATION} [$1], $2;", "=r,r,r,b", [address, value, wanted], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def store(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+    if ARCH > 0:
+        write("st.shared.u32", address, word, wanted)
+    else:
+        tl.store(pointer(address, tl.uint32), word, wanted)
+
+
+@triton.jit
+def add(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+    """An atomic addition."""
+    if ARCH > 0:
+        write("red.shared.add.u32", address, word, wanted)
+    else:
+        tl.atomic_add(pointer(address, tl.uint32), word, wanted, sem="relaxed")
+
+
+@triton.jit
+def fill_16(address: tl.tensor, word: tl.tensor, wanted: tl.tensor) -> None:
+    """Stores a word four times. CUDA only."""
+    tl.inline_asm_elementwise(
+        "@$3 st.shared.v4.u32 [$1], {$2, $2, $2, $2};",
+        "=r,r,r,b",
+        [address, word, wanted],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def fetch_16(address: tl.tensor, source: tl.tensor, wanted: tl.tensor) -> None:
+    """Starts to copy 16 bytes from global memory; `wait_for_fetches` ends it. CUDA only."""
+    tl.inline_asm_elementwise(
+        "@$3 cp.async.cg.shared.global [$1], [$2], 16;",
+        "=r,r,l,b",
+        [address, source, wanted],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def wait_for_fetches() -> None:
+    tl.inline_asm_elementwise("cp.async.wait_all;", "=r", [], tl.int32, False, 1)
+    tl.debug_barrier()
+
+
+@triton.jit
+def send_16(address: tl.tensor, target: tl.tensor, wanted: tl.tensor) -> None:
+    """Copies 16 bytes to global memory. CUDA only."""
+    tl.inline_asm_elementwise(
+        "{ .reg .b32 a, b, c, d; @$3 ld.shared.v4.u32 {a, b, c, d}, [$1]; @$3 st.global.v4.u32 [$2], {a, b, c, d}; }",
+        "=r,r,l,b",
+        [address, target, wanted],
+        tl.int32,
+        False,
+        1,
+    )
