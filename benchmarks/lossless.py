@@ -1,5 +1,6 @@
 """Times the lossless codec beside a plain copy and its peers, and checks every result."""
 
+import re
 from functools import partial
 
 import torch
@@ -84,13 +85,13 @@ def contestants(device):
         ("Batch", Batched),
         ("compress_batch()", PlainBatch),
     ]:
-        found[f"fast, {name}"] = partial(kind, level="fast")
+        found |= {f"{level}, {name}": partial(kind, level=level) for level in ("fast", "dense")}
     if device == "cuda" and peers.nvcomp_library():
         found["nvCOMP, fastest"] = partial(peers.NvcompAns, setting=peers.NvcompAns.FASTEST)
         found["nvCOMP, densest"] = partial(peers.NvcompAns, setting=peers.NvcompAns.DENSEST)
     if device == "cpu" and peers.has_zipnn():
         found["ZipNN"] = peers.ZipNn
-    return found
+    return dict(sorted(found.items(), key=lambda item: not item[0].startswith(("copy", "fast"))))
 
 
 def inputs(device):
@@ -99,10 +100,13 @@ def inputs(device):
     heads = real["kv"]
 
     def flat(x):
-        rows = x.reshape(-1, 4096)
-        return lambda size, number: samples.tiled(rows, size, number * 131).view(-1)
+        rows = x.reshape(-1, 16 * KIB)
+        return lambda size, number: samples.tiled(rows, size, number * 37).view(-1)
 
     precise = heads.float() * 1.0123456  # fills the mantissa bits that bf16 lacks
+    groups = real["weights"].float().view(-1, 128)
+    unit = groups / groups.abs().amax(1, keepdim=True)
+    nibbles = (unit * 7.5 + 8).round().clamp(0, 15).to(torch.uint8)
     generator = torch.Generator().manual_seed(0)
     kept = (torch.rand(heads.shape, generator=generator) < 0.5).to(device)
     noise = torch.randint(-(2**15), 2**15, heads.shape, dtype=torch.int16, generator=generator).to(device)
@@ -111,6 +115,9 @@ def inputs(device):
         "weights": flat(real["weights"]),
         "KV as fp16": flat(precise.half()),
         "KV as fp32": flat(precise),
+        "weights as FP8": flat((unit * 448).to(torch.float8_e4m3fn).view(torch.uint8)),
+        "weights as INT8": flat((unit * 127).round().to(torch.int8)),
+        "weights as INT4": flat(nibbles[:, ::2] | nibbles[:, 1::2] << 4),
         "KV, half zeros": flat(heads * kept),
         "random bits": flat(noise.view(torch.bfloat16)),
         "KV, odd length and address": lambda size, number: flat(heads)(size, number)[1:-36],
@@ -122,28 +129,28 @@ def inputs(device):
 
 
 def gpu_cases():
-    """Data, size, timer, and the starts of the contestants' names."""
-    serving, nvcomp = "fast, serving", "nvCOMP"
-    yield "KV", GIB, harness.queued, ("copy", serving, "fast, compress()", nvcomp)
-    yield "weights", GIB, harness.queued, (serving, nvcomp)
-    for data in ("KV as fp16", "KV as fp32", "KV, half zeros", "random bits"):
-        yield data, GIB, harness.queued, (serving, "nvCOMP, fastest")
+    """Data, size, timer, and a pattern for the contestants' names."""
+    yield "KV", GIB, harness.queued, r"copy|serving|compress\(|nvCOMP"
+    for data in ("weights", "KV as fp16", "KV as fp32", "KV, half zeros", "random bits"):
+        yield data, GIB, harness.queued, "serving|nvCOMP"
+    for data in ("weights as FP8", "weights as INT8", "weights as INT4"):
+        yield data, GIB, harness.queued, "dense, serving|nvCOMP, densest"
     for data in ("KV, odd length and address", "KV, heads and tokens swapped"):
-        yield data, 300 * MIB, harness.queued, ("copy", serving)
+        yield data, 300 * MIB, harness.queued, "copy|serving"
     for size in (16 * MIB, MIB, 64 * KIB):
-        yield "KV", size, harness.graph, ("copy", serving, nvcomp)
-    yield "KV in 32 KiB tensors", 32 * MIB, harness.graph, ("fast, Batch",)
-    yield "KV", MIB, harness.eager, ("copy", serving, "fast, compress()", "fast, bytes", nvcomp)
-    yield "KV in 32 KiB tensors", 32 * MIB, harness.eager, ("fast, Batch", "fast, compress_batch()")
+        yield "KV", size, harness.graph, "copy|serving|nvCOMP"
+    yield "KV in 32 KiB tensors", 32 * MIB, harness.graph, "Batch"
+    yield "KV", MIB, harness.eager, r"copy|serving|compress\(|fast, bytes|nvCOMP"
+    yield "KV in 32 KiB tensors", 32 * MIB, harness.eager, "fast, (Batch|compress_batch)"
 
 
 def cpu_cases():
-    plain = ("fast, compress()", "ZipNN")
-    yield "KV", 256 * MIB, harness.host, ("copy", "fast, serving", "fast, bytes", *plain)
+    plain = r"compress\(|ZipNN"
+    yield "KV", 256 * MIB, harness.host, f"copy|serving|bytes|{plain}"
     for data in ("weights", "KV as fp32"):
         yield data, 256 * MIB, harness.host, plain
     yield "KV", MIB, harness.host, plain
-    yield "KV, heads and tokens swapped", 48 * MIB, harness.host, ("copy", "fast, serving")
+    yield "KV, heads and tokens swapped", 48 * MIB, harness.host, "copy|serving"
 
 
 def main():
@@ -155,7 +162,7 @@ def main():
             torch.set_num_threads(threads)
         for data, size, timer, wanted in cpu_cases() if threads else gpu_cases():
             method = f"{threads} thread{'s' * (threads > 1)}" if threads else timer.__name__
-            names = [n for n in entrants if n.startswith(wanted) and run.wants(f"{data} {size} {method} {n}")]
+            names = [n for n in entrants if re.search(wanted, n) and run.wants(f"{data} {size} {method} {n}")]
             tensors = [makers[data](size, i) for i in range(harness.copies_to_rotate(size) if names else 0)]
             for name in names:
                 built = [entrants[name](x) for x in tensors]

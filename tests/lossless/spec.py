@@ -154,14 +154,14 @@ def encode_dense(data, dtype, shape):
             picked = eights[((k * 40503 % 65536 * len(eights) >> 16) + k) % len(eights)].astype(int)
             peaks = (picked >> 8 * size - 16 & 0x7FFF).max(1) >> 12 - e
             level = math.floor(peaks[peaks >= 8].mean() + 0.5) if (peaks >= 8).any() else 0
-        rows = items.reshape(-1, 256)
-        folded = len(rows) // (64 * fold) * 64 * fold
+        rows, height = items.reshape(-1, 256), 64 if e else 128
+        folded = len(rows) // (height * fold) * height * fold
         blocks = [
-            rows[at + turn : at + 64 * fold : fold]
-            for at in range(0, folded, 64 * fold)
+            rows[at + turn : at + height * fold : fold]
+            for at in range(0, folded, height * fold)
             for turn in range(fold)
         ]
-        blocks += [rows[at : at + 64] for at in range(folded, len(rows), 64)]
+        blocks += [rows[at : at + height] for at in range(folded, len(rows), height)]
         blocks = [_to_symbols(b, level, e) if e else (b.astype(int), 0, np.zeros(256, int)) for b in blocks]
 
         counts = np.zeros(256, int)

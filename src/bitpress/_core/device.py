@@ -128,43 +128,6 @@ def transpose(x: Words, ARCH: tl.constexpr) -> Words:
 
 
 @triton.jit
-def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    words = pointer(address, tl.uint32)[:, None] + tl.arange(0, WORDS)[None, :]
-    return tl.multiple_of(words, (4 * WORDS, 4 * WORDS))
-
-
-@triton.jit
-def load_words(address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr, other: tl.tensor = None) -> Words:
-    """Each lane's 2, 4 or 8 words, from an address that is aligned to them or to 16 bytes."""
-    if WORDS == 8:
-        words = load_words(address, inside, 4, other) + load_words(address + 16, inside, 4, other)
-    else:
-        x = tl.load(_word_pointers(address, WORDS), inside[:, None], other)
-        if WORDS == 4:
-            even, odd = tl.split(tl.reshape(x, (address.shape[0], 2, 2)))
-            a, c = tl.split(even)
-            b, d = tl.split(odd)
-            words = (a, b, c, d)
-        else:
-            words = tl.split(x)
-    return words
-
-
-@triton.jit
-def store_words(address: tl.tensor, words: Words, inside: tl.tensor) -> None:
-    if len(words) == 8:
-        store_words(address, words[:4], inside)
-        store_words(address + 16, words[4:], inside)
-    else:
-        if len(words) == 4:
-            x = tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
-            x = tl.reshape(x, (address.shape[0], 4))
-        else:
-            x = tl.join(words[0], words[1])
-        tl.store(_word_pointers(address, len(words)), x, inside[:, None])
-
-
-@triton.jit
 def let_next_start(ARCH: tl.constexpr) -> None:
     if ARCH >= 90:
         cuda.gdc_launch_dependents()

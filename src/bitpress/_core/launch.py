@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 Arguments = tuple[tuple[int, ...], ...]
 Constants = tuple[int, ...]
+Size = int | Callable[[Constants], int]
 
 
 class Kernel:
@@ -25,7 +26,7 @@ class Kernel:
     `registers` caps what a thread may use on CUDA, so that more programs run at once.
     """
 
-    def __init__(self, function: Any, threads: int, overlaps: bool = False, registers: int = 0) -> None:
+    def __init__(self, function: Any, threads: Size, overlaps: bool = False, registers: Size = 0) -> None:
         self.function, self.threads, self.overlaps, self.registers = function, threads, overlaps, registers
         self.loaded: dict[tuple[int, Constants], Callable[[int, int, Arguments], None]] = {}
 
@@ -36,9 +37,12 @@ class Kernel:
         values = dict(zip(names[len(arguments) :], (*constants, arch), strict=True))
         signature: dict[str, Any] = {n: ("i64",) * len(a) for n, a in zip(names, arguments, strict=False)}
         signature |= dict.fromkeys(values, "constexpr")
-        options = {"num_warps": max(1, self.threads // target.warp_size)}
-        if self.registers and arch:
-            options["maxnreg"] = self.registers
+        threads, registers = (
+            size(constants) if callable(size) else size for size in (self.threads, self.registers)
+        )
+        options = {"num_warps": max(1, threads // target.warp_size)}
+        if registers and arch:
+            options["maxnreg"] = registers
         if self.overlaps and arch >= 90:
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.function, signature, values), target, options)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from bitpress._core.device import Words, load_words, pointer, store_words, walk_addresses
+from bitpress._core.access import load, load_words, store, store_words
+from bitpress._core.device import Words, pointer, walk_addresses
 from bitpress.lossless import stream
 
 VALUES, STREAM, RUNS, ROOM, WORKSPACE, TAG, FIXED, COUNT = map(tl.constexpr, range(stream.COUNT + 1))
@@ -64,20 +65,20 @@ def load_items(
     ITEM: tl.constexpr,
     ITEMS: tl.constexpr,
     VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> Words:
     """Each lane's ITEMS items from number `first + ahead`, as words."""
     words: Words = ()
     if VECTORS:
         words = load_words(
-            walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), inside, ITEM * ITEMS // 4
+            walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), inside, ITEM * ITEMS // 4, ARCH
         )
     else:
-        UNIT: tl.constexpr = tl.uint8 if ITEM == 1 else tl.uint16 if ITEM == 2 else tl.uint32
         for k in tl.static_range(0, ITEMS, 4 // ITEM):
             word = tl.zeros(ahead.shape, tl.uint32)
             for j in tl.static_range(4 // ITEM):
                 address = walk_addresses(job[VALUES], walk, first, ahead + (k + j), ITEM, False)
-                word |= tl.load(pointer(address, UNIT), inside).to(tl.uint32) << (8 * ITEM * j)
+                word |= load(address, inside, ITEM, ARCH) << (8 * ITEM * j)
             words += (word,)
     return words
 
@@ -92,14 +93,14 @@ def store_items(
     inside: tl.tensor,
     ITEM: tl.constexpr,
     VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     if VECTORS:
-        store_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), words, inside)
+        store_words(walk_addresses(job[VALUES], walk, first, ahead, ITEM, True), words, inside, ARCH)
     else:
-        UNIT: tl.constexpr = tl.uint8 if ITEM == 1 else tl.uint16 if ITEM == 2 else tl.uint32
         for k in tl.static_range(4 * len(words) // ITEM):
             address = walk_addresses(job[VALUES], walk, first, ahead + k, ITEM, False)
-            tl.store(pointer(address, UNIT), (words[k * ITEM // 4] >> (k * ITEM % 4 * 8)).to(UNIT), inside)
+            store(address, words[k * ITEM // 4] >> (k * ITEM % 4 * 8), inside, ITEM, ARCH)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from bitpress._core.host import (
     transpose,
 )
 from bitpress.lossless.dense import cpu_huffman as huffman
-from bitpress.lossless.dense.cpu_huffman import DECODER_TABLE, REVERSED
+from bitpress.lossless.dense.cpu_huffman import DECODER_TABLE, MOST_SYMBOLS, REVERSED
 from bitpress.lossless.dense.cpu_symbols import (
     SHEET,
     TERMS,
@@ -31,12 +31,12 @@ from bitpress.lossless.dense.cpu_symbols import (
 )
 from bitpress.lossless.dense.layout import (
     BAND,
-    BANDS,
-    BLOCK,
+    BYTE_BANDS,
     COLUMN_PLANES,
     COLUMNS,
     ENTRY,
     FIELDS,
+    FLOAT_BANDS,
     FOLD,
     FOLD_AT,
     GOLDEN,
@@ -50,27 +50,32 @@ from bitpress.lossless.stream import COUNT, FIXED, HEAD, ROOM, RUNS, STREAM, TAG
 
 GRAIN = 8  # the fewest programs that repay waking another thread
 
-_SHEETS, _TOPS, _ROW_BYTES, _POSITIONS = 4 * SHEET, 2 * BLOCK, 4 * COLUMNS, 8 * LANES
-_STARTS, _WRITTEN = _POSITIONS + 8, 2 * BLOCK + 64
+_SHEETS, _TOPS, _ROW_BYTES, _POSITIONS = 4 * SHEET, 2 * SHEET, 4 * COLUMNS, 8 * LANES
+_STARTS, _WRITTEN = _POSITIONS + 8, 2 * MOST_SYMBOLS + 64
 
 
 @inlined
-def _blocks(job: Row) -> int:
-    return (job[COUNT] // BAND + BANDS - 1) // BANDS
+def _most_bands(item: int) -> int:
+    return BYTE_BANDS if item == 1 else FLOAT_BANDS
 
 
 @inlined
-def _bands(job: Row, block: int) -> int:
-    return min(job[COUNT] // BAND - block * BANDS, BANDS)
+def _blocks(job: Row, item: int) -> int:
+    return (job[COUNT] // BAND + _most_bands(item) - 1) // _most_bands(item)
 
 
 @inlined
-def _locate(job: Row, block: int, fold: int) -> tuple[int, int]:
+def _bands(job: Row, block: int, item: int) -> int:
+    return min(job[COUNT] // BAND - block * _most_bands(item), _most_bands(item))
+
+
+@inlined
+def _locate(job: Row, block: int, fold: int, item: int) -> tuple[int, int]:
     """A block's first item, and the items from one of its rows to the next."""
     turn = block % fold
-    if (block - turn + fold) * BANDS <= job[COUNT] // BAND:
-        return (block - turn) * BLOCK + turn * COLUMNS, fold * COLUMNS
-    return block * BLOCK, COLUMNS
+    if (block - turn + fold) * _most_bands(item) <= job[COUNT] // BAND:
+        return (block - turn) * _most_bands(item) * BAND + turn * COLUMNS, fold * COLUMNS
+    return block * _most_bands(item) * BAND, COLUMNS
 
 
 @inlined
@@ -112,7 +117,7 @@ def _start(job: Row, item: int, bits: int) -> None:
 @part
 def _read_block(job: Row, block: int, item: int, bits: int, sheets: int, adjustments: int) -> int:
     """Fills the sheets and the columns' adjustments, and returns the lowest base."""
-    (first, pitch), rows = _locate(job, block, job[FOLD]), 8 * _bands(job, block)
+    (first, pitch), rows = _locate(job, block, job[FOLD], item), 8 * _bands(job, block, item)
     tops, gathered, terms, walk = (
         stack_bytes(_TOPS),
         stack_bytes(_ROW_BYTES),
@@ -147,9 +152,9 @@ def _find_varying(sheet: int, size: int) -> tuple[int, int]:
 
 @part
 def _sample(job: Row, number: int, item: int, bits: int) -> None:
-    block, sheets = (number * GOLDEN & 0xFFFF) * _blocks(job) >> 16, stack_bytes(_SHEETS)
+    block, sheets = (number * GOLDEN & 0xFFFF) * _blocks(job, item) >> 16, stack_bytes(_SHEETS)
     _read_block(job, block, item, bits, sheets, stack_bytes(COLUMNS))
-    sheet, size, tallies = sheets + (item - 1) * SHEET, _bands(job, block) * BAND, stack_bytes(2048)
+    sheet, size, tallies = sheets + (item - 1) * SHEET, _bands(job, block, item) * BAND, stack_bytes(2048)
     if _find_varying(sheet, size)[0]:
         fill(tallies, 0, 2048)
         symbols, counts = pointer(sheet, np.uint8), pointer(tallies, np.uint16)
@@ -195,7 +200,7 @@ def _move_adjustments(adjustments: int, adjusted: int, at: int, encode: bool) ->
 
 @part
 def _encode_block(job: Row, block: int, item: int, bits: int) -> None:
-    sheets, adjustments, bands = stack_bytes(_SHEETS), stack_bytes(COLUMNS), _bands(job, block)
+    sheets, adjustments, bands = stack_bytes(_SHEETS), stack_bytes(COLUMNS), _bands(job, block, item)
     low = _read_block(job, block, item, bits, sheets, adjustments)
     varying = constant = 0
     for byte in range(item):
@@ -247,9 +252,9 @@ def _check_block(job: Row, block: int, item: int, entry: tuple[int, int, int], s
     """The bytes of a block's codes, or -1 if its parts do not add up. Notes where lanes start and end."""
     (offset, length), varying = _place(entry[0]), entry[1] & 0xFFFFFFFF
     adjusted, width, shortest = (entry[2] >> 8) & 255, (entry[2] >> 16) & 0xFFFF, (entry[2] >> 32) & 0xFFFF
-    lengths_at = popcount(varying) * COLUMNS * _bands(job, block) + popcount(adjusted) * LANES
+    lengths_at = popcount(varying) * COLUMNS * _bands(job, block, item) + popcount(adjusted) * LANES
     code_bytes = length - lengths_at - width * LANES
-    if offset + length > job[ROOM] or width > 2 or not 0 <= code_bytes <= BLOCK:
+    if offset + length > job[ROOM] or width > 2 or not 0 <= code_bytes <= _most_bands(item) * BAND:
         return -1
     if varying >> 8 * (item - (width > 0)) or adjusted >> (COLUMN_PLANES if item > 1 else 0):
         return -1
@@ -275,7 +280,7 @@ def _entry(job: Row, block: int) -> tuple[int, int, int]:
 def _decode_block(
     job: Row, block: int, fold: int, item: int, bits: int, table: int, reversed_end: int
 ) -> bool:
-    entry, starts, bands = _entry(job, block), stack_bytes(_STARTS), _bands(job, block)
+    entry, starts, bands = _entry(job, block), stack_bytes(_STARTS), _bands(job, block, item)
     code_bytes = _check_block(job, block, item, entry, starts)
     if code_bytes < 0:
         return False
@@ -293,11 +298,12 @@ def _decode_block(
     _move_adjustments(adjustments, adjusted, run + band_bytes * bands, False)
     column_terms(entry[2] & 255, adjustments, bits, terms)
 
-    (first, pitch), in_place, walk = _locate(job, block, fold), _in_place(job, item), job[FIELDS:]
+    (first, pitch), in_place, walk = _locate(job, block, fold, item), _in_place(job, item), job[FIELDS:]
+    short_codes = 8 * code_bytes < 6 * bands * BAND
     for band in range(bands):
         _move_planes(sheets, item - (code_bytes > 0), varying, entry[1] >> 32, run + band * band_bytes, False)
         if code_bytes:
-            huffman.read_band(table, reversed_end, pointer(positions, np.int64), sheets + (item - 1) * SHEET)
+            huffman.read_band(table, reversed_end, positions, sheets + (item - 1) * SHEET, short_codes)
         for r in range(8):
             number, row = first + (8 * band + r) * pitch, sheets + r * COLUMNS
             if bits:
@@ -311,21 +317,21 @@ def _decode_block(
 
 
 @inlined
-def _stored_fold(job: Row) -> int:
+def _stored_fold(job: Row, item: int) -> int:
     """The stream's fold, or 0 if that is out of range."""
-    fold = np.int64(pointer(job[STREAM], np.uint8)[FOLD_AT]) if _blocks(job) else 1
+    fold = np.int64(pointer(job[STREAM], np.uint8)[FOLD_AT]) if _blocks(job, item) else 1
     return fold if fold <= MAX_FOLD else 0
 
 
 @part
 def _decode_part(job: Row, first: int, stop: int, item: int, bits: int) -> bool:
-    table, words, fold = stack_bytes(DECODER_TABLE), stack_bytes(REVERSED), _stored_fold(job)
-    if stop > _blocks(job):
+    table, words, fold = stack_bytes(DECODER_TABLE), stack_bytes(REVERSED), _stored_fold(job, item)
+    if stop > _blocks(job, item):
         _move_remainder(job, item, False)
-    if first < _blocks(job):
+    if first < _blocks(job, item):
         fill(words, 0, REVERSED)
         huffman.open_decoder_table(job[STREAM], table)
-    for block in range(first, min(stop, _blocks(job))):
+    for block in range(first, min(stop, _blocks(job, item))):
         if not fold or not _decode_block(job, block, fold, item, bits, table, words + REVERSED):
             return False
     return True
@@ -342,7 +348,7 @@ def encode(jobs: Row, starts: Row, first: int, stop: int, step: int, item: int, 
                 _sample(job, number, item, bits)
             elif step == 2:
                 huffman.build_code(job[STREAM], job[WORKSPACE])
-            elif number < _blocks(job):
+            elif number < _blocks(job, item):
                 _encode_block(job, number, item, bits)
             else:
                 _move_remainder(job, item, True)
@@ -360,7 +366,7 @@ def decode(jobs: Row, starts: Row, first: int, stop: int, item: int, bits: int) 
 @kernel
 def order_runs(job: Row, target: int, item: int, bits: int) -> bool:
     used = 0
-    for block in range(_blocks(job)):
+    for block in range(_blocks(job, item)):
         entry = pointer(job[STREAM] + INDEX_AT + block * ENTRY, np.int64)
         offset, length = _place(entry[0])
         if max(offset, used) + length > job[ROOM]:
@@ -374,10 +380,10 @@ def order_runs(job: Row, target: int, item: int, bits: int) -> bool:
 @kernel
 def is_sound(job: Row, item: int, bits: int) -> bool:
     used, starts = 0, stack_bytes(_STARTS)
-    for block in range(_blocks(job)):
+    for block in range(_blocks(job, item)):
         entry = _entry(job, block)
         offset, length = _place(entry[0])
         if offset != used or _check_block(job, block, item, entry, starts) < 0:
             return False
         used += length
-    return used == job[ROOM] and _stored_fold(job) > 0
+    return used == job[ROOM] and _stored_fold(job, item) > 0

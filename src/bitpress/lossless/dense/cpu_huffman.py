@@ -19,7 +19,8 @@ from bitpress._core.host import (
     trailing_zeros,
 )
 from bitpress.lossless.dense.layout import (
-    BLOCK,
+    BAND,
+    BYTE_BANDS,
     CODE_SPACE,
     COLUMNS,
     COUNTS_AT,
@@ -30,11 +31,13 @@ from bitpress.lossless.dense.layout import (
 )
 
 SLOTS = 1 << LONGEST
-# The decoder's table: a length for each slot, then a symbol for each.
+MOST_SYMBOLS = BYTE_BANDS * BAND
+# The decoder's table has 16 bits for each slot: `symbol << 8 | length`.
 DECODER_TABLE = 2 * SLOTS
 # Room for the reversed words, and below them for a lane that runs past their end.
-REVERSED = BLOCK + 2 * BLOCK // LANES + 16
+REVERSED = MOST_SYMBOLS + 2 * MOST_SYMBOLS // LANES + 16
 _EMPTIES_WINDOW = 63  # the length that the decoder's table gives for an escape
+_BAND_ENTRIES = 2 * BAND
 
 
 @inlined
@@ -141,12 +144,12 @@ def store_lanes(reversed_end: int, size: int, codes: int) -> None:
 @part
 def open_decoder_table(stream: int, table: int) -> None:
     """Any bytes describe some table."""
-    stored, out, rank, start = pointer(stream, np.uint8), pointer(table, np.uint8), 0, 0
+    stored, out, rank, start = pointer(stream, np.uint8), pointer(table, np.uint16), 0, 0
     for length in range(1, LONGEST + 1):
         for _ in range(stored[COUNTS_AT + length - 1]):
             stop, symbol = min(start + (SLOTS >> length), SLOTS), stored[SYMBOLS_AT + (rank & 255)]
             for slot in range(start, stop):
-                out[slot], out[SLOTS + slot] = length, symbol
+                out[slot] = symbol << 8 | length
             rank, start = rank + 1, stop
     for slot in range(start, SLOTS):
         out[slot] = _EMPTIES_WINDOW
@@ -163,32 +166,70 @@ def _window(reversed_end: int, position: int) -> int:
     return load_64(reversed_end - 8 - (position >> 3)) << (position & 7)
 
 
-@part
-def _read_with_escapes(table: Any, reversed_end: int, position: int, out: Any) -> int:
-    for k in range(4):
+@inlined
+def _read_singly(table: Any, reversed_end: int, position: int, out: int, count: int) -> int:
+    """Reads again from the first escape among a group's entries, or from its middle."""
+    entries, k = pointer(out, np.uint16), 0
+    while k < 4 and entries[k] != _EMPTIES_WINDOW:
+        position, k = position + (entries[k] & 63), k + 1
+    while k < count:
         window = _window(reversed_end, position)
-        slot = shift_right(window, 64 - LONGEST)
-        escaped = table[slot] == _EMPTIES_WINDOW
-        out[k] = window >> 48 if escaped else table[SLOTS + slot]
-        position += ESCAPED if escaped else table[slot]
+        entry = np.int64(table[shift_right(window, 64 - LONGEST)])
+        entries[k] = window >> 40 if entry == _EMPTIES_WINDOW else entry
+        position, k = position + min(entry & 63, ESCAPED), k + 1
     return position
 
 
+@inlined
+def _marked_window(reversed_end: int, position: int) -> int:
+    """57 bits and a set one, which counts the shifts. An escape or too many bits push it out."""
+    return _window(reversed_end, position) & -128 | 64
+
+
+@inlined
+def _take(table: Any, window: int, out: Any, at: int) -> int:
+    entry = table[shift_right(window, 64 - LONGEST)]
+    out[at] = entry
+    return window << (entry & 63)
+
+
+@inlined
+def _advance(table: Any, reversed_end: int, position: int, window: int, out: int, count: int) -> int:
+    if window:
+        return position + trailing_zeros(window) - 6
+    return _read_singly(table, reversed_end, position, out, count)
+
+
+@inlined
+def _read_entries(table: Any, end: int, positions: int, entries: int, count: int) -> None:
+    """Reads `count` symbols to a window. Four lanes take turns, so that the processor overlaps them."""
+    for group in range(64 // count):
+        for lane in range(0, LANES, 4):
+            at = entries + 2 * (group * count // 8 * COLUMNS + group * count % 8 + 8 * lane)
+            out, p = pointer(at, np.uint16), pointer(positions + 8 * lane, np.int64)
+            a, b, c, d = (
+                _marked_window(end, p[0]),
+                _marked_window(end, p[1]),
+                _marked_window(end, p[2]),
+                _marked_window(end, p[3]),
+            )
+            for k in range(count):
+                a, b = _take(table, a, out, k), _take(table, b, out, 8 + k)
+                c, d = _take(table, c, out, 16 + k), _take(table, d, out, 24 + k)
+            p[0] = _advance(table, end, p[0], a, at, count)
+            p[1] = _advance(table, end, p[1], b, at + 16, count)
+            p[2] = _advance(table, end, p[2], c, at + 32, count)
+            p[3] = _advance(table, end, p[3], d, at + 48, count)
+
+
 @part
-def read_band(table_at: int, reversed_end: int, positions: Any, sheet: int) -> None:
-    """Decodes eight rows. Lanes take turns at four symbols, so that the processor overlaps them."""
-    table = pointer(table_at, np.uint8)
-    for half_row in range(16):
-        row = sheet + (half_row >> 1) * COLUMNS + (half_row & 1) * 4
-        for lane in range(LANES):
-            out, position = pointer(row + 8 * lane, np.uint8), positions[lane]
-            # The set bit counts the shifts, and an escape pushes it out.
-            window = _window(reversed_end, position) & -4 | 2
-            for k in range(4):
-                slot = shift_right(window, 64 - LONGEST)
-                out[k] = table[SLOTS + slot]
-                window <<= table[slot] & 63
-            if window:
-                positions[lane] = position + trailing_zeros(window) - 1
-            else:
-                positions[lane] = _read_with_escapes(table, reversed_end, position, out)
+def read_band(table: int, reversed_end: int, positions: int, sheet: int, short_codes: bool) -> None:
+    """Decodes eight rows. `short_codes` says that eight codes mostly fit in one window."""
+    entries = stack_bytes(_BAND_ENTRIES)
+    if short_codes:
+        _read_entries(pointer(table, np.uint16), reversed_end, positions, entries, 8)
+    else:
+        _read_entries(pointer(table, np.uint16), reversed_end, positions, entries, 4)
+    found, symbols = pointer(entries, np.uint16), pointer(sheet, np.uint8)
+    for i in range(BAND):
+        symbols[i] = found[i] >> 8

@@ -8,9 +8,9 @@ its base, and after those its flip of the sign.
 import numpy as np
 
 from bitpress._core.host import inlined, part, pointer, stack_bytes
-from bitpress.lossless.dense.layout import BAND, BANDS, BLOCK, COLUMNS, DROP, SPREAD
+from bitpress.lossless.dense.layout import BAND, COLUMNS, DROP, FLOAT_BANDS, SPREAD
 
-SHEET = BLOCK + 64  # sheets a power of two apart would share cache sets
+SHEET = FLOAT_BANDS * BAND + 64  # sheets a power of two apart would share cache sets
 TERMS = 2 * COLUMNS
 _ROW_BYTES = 2 * COLUMNS
 
@@ -39,7 +39,7 @@ def choose_bases(tops: int, bands: int, level: int, bits: int, adjustments: int)
         pointer(stack_bytes(_ROW_BYTES), np.uint16),
     )
     for c in range(COLUMNS):
-        levels[c], negatives[c] = (BANDS - bands) * level, 0
+        levels[c], negatives[c] = (FLOAT_BANDS - bands) * level, 0
     shift = np.int16(peak_shift(bits) & 7)
     for band in range(bands):
         x = pointer(tops + 2 * BAND * band, np.uint16)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import shared
+from bitpress._core.access import load
 from bitpress._core.device import (
     Words,
     funnel_left,
@@ -19,6 +20,7 @@ from bitpress._core.device import (
     spread_signs,
 )
 from bitpress.lossless.dense import layout
+from bitpress.lossless.dense.symbols import next_row
 
 LANES, LONGEST, ESCAPED, CODE_SPACE = map(
     tl.constexpr, (layout.LANES, layout.LONGEST, layout.ESCAPED, layout.CODE_SPACE)
@@ -103,14 +105,21 @@ def write_code(lengths: tl.tensor, stream: tl.tensor, table: tl.tensor) -> None:
 
 @triton.jit
 def open_encoder_table(table: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """On CUDA, a copy in shared memory: 256 lengths, then the entries. A barrier must follow."""
+    """The entries: on CUDA in shared memory, after 256 lengths, and a barrier must follow."""
+    symbols = tl.arange(0, 256)
+    entries = tl.load(pointer(table, tl.uint32) + symbols)
     if ARCH > 0:
-        symbols = tl.arange(0, 256)
-        entries = tl.load(pointer(table, tl.uint32) + symbols)
-        table = shared.allocate(256 + 4 * 256)
-        shared.write("st.shared.u8", table + symbols, entries, symbols >= 0)
-        shared.store(table + 256 + 4 * symbols, entries, symbols >= 0, ARCH)
-    return table
+        pad = shared.allocate(256 + 4 * 256)
+        shared.write("st.shared.u8", pad + symbols, entries, symbols >= 0)
+        shared.store(pad + 256 + 4 * _across_banks(symbols), entries, symbols >= 0, ARCH)
+        entries = pad
+    return entries
+
+
+@triton.jit
+def _across_banks(symbols: tl.tensor) -> tl.tensor:
+    """Common symbols differ in their high bits, which must not all meet in one bank."""
+    return symbols ^ ((symbols >> 3) & 0x1C1C1C1C)
 
 
 @triton.jit
@@ -129,9 +138,9 @@ def word_address(table: tl.tensor, symbols: tl.tensor, BYTE: tl.constexpr, ARCH:
 @triton.jit
 def _entry(table: tl.tensor, symbols: tl.tensor, BYTE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     if ARCH > 0:
-        entry = shared.load(word_address(table + 256, symbols, BYTE, ARCH), 32)
+        entry = shared.load(word_address(table + 256, _across_banks(symbols), BYTE, ARCH), 32)
     else:
-        entry = tl.load(pointer(word_address(table, symbols, BYTE, ARCH), tl.uint32))
+        entry = tl.gather(table, ((symbols >> (8 * BYTE)) & 255).to(tl.int32), 0)
     return entry
 
 
@@ -161,15 +170,17 @@ def write_band(
     """
     at, position = words + 4 * (start >> 5), start.to(tl.uint32)
     high, low = tl.zeros(start.shape, tl.uint32), tl.zeros(start.shape, tl.uint32)
-    for pair in tl.static_range(32):
-        four, before = symbols[pair // 2 % 2 * 8 + pair // 4], position
-        for k in tl.static_range(2):
-            entry = _entry(table, four, pair % 2 * 2 + k, ARCH)
-            high, low = funnel_left(high, low, entry, ARCH), funnel_left(low, entry, entry, ARCH)
-            position += entry
-        full = isolate_bit(position ^ before, 5, ARCH)
-        shared.store(at, funnel_right(high, low, position, ARCH), inside & (full != 0), ARCH)
-        at += (full >> 3).to(tl.int32)
+    for _ in tl.range(8, loop_unroll_factor=8 if ARCH > 0 else 1):
+        for pair in tl.static_range(4):
+            before = position
+            for k in tl.static_range(2):
+                entry = _entry(table, symbols[pair // 2 * 8], pair % 2 * 2 + k, ARCH)
+                high, low = funnel_left(high, low, entry, ARCH), funnel_left(low, entry, entry, ARCH)
+                position += entry
+            full = isolate_bit(position ^ before, 5, ARCH)
+            shared.store(at, funnel_right(high, low, position, ARCH), inside & (full != 0), ARCH)
+            at += (full >> 3).to(tl.int32)
+        symbols = next_row(symbols, symbols[0], symbols[8])
     tl.debug_barrier()
     shared.add(
         at, funnel_right(low, tl.zeros_like(low), position, ARCH), inside & ((position & 31) != 0), ARCH
@@ -182,21 +193,18 @@ def open_decoder_table(stream: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
     On CUDA it lies in shared memory, and a barrier must follow. Elsewhere it is a tensor.
     """
-    if ARCH > 0:
-        table = shared.allocate(2 * SLOTS)
-    else:
-        table = tl.full((SLOTS,), ESCAPE_ENTRY, tl.uint32)
+    table = shared.allocate(2 * SLOTS) if ARCH > 0 else tl.full((SLOTS,), ESCAPE_ENTRY, tl.uint32)
     rank, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for length in tl.static_range(1, LONGEST + 1):
         count = tl.load(pointer(stream + (COUNTS_AT + length - 1), tl.uint8)).to(tl.int32)
         stop = tl.minimum(start + (count << (LONGEST - length)), SLOTS)
         if ARCH > 0:
-            _fill_slots(table, stream, rank, start, stop, length)
+            _fill_slots(table, stream, rank, start, stop, length, ARCH)
         else:
             slots = tl.arange(0, SLOTS)
             table = tl.where(
                 (slots >= start) & (slots < stop),
-                _decoder_entries(stream, rank, slots - start, length),
+                _decoder_entries(stream, rank, slots - start, length, ARCH),
                 table,
             )
         rank, start = rank + count, stop
@@ -218,12 +226,13 @@ def _fill_slots(
     start: tl.tensor,
     stop: tl.tensor,
     LENGTH: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = 8 if LONGEST - LENGTH >= 3 else 1  # slots that a lane fills at once
     at = start
     while at < stop:
         slots = at + WIDTH * tl.arange(0, LANES)
-        entries = _decoder_entries(stream, rank, slots - start, LENGTH)
+        entries = _decoder_entries(stream, rank, slots - start, LENGTH, ARCH)
         if WIDTH == 8:
             shared.fill_16(table + 2 * slots, entries * 0x10001, slots < stop)
         else:
@@ -232,15 +241,26 @@ def _fill_slots(
 
 
 @triton.jit
-def _decoder_entries(stream: tl.tensor, rank: tl.tensor, slots: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+def _decoder_entries(
+    stream: tl.tensor, rank: tl.tensor, slots: tl.tensor, LENGTH: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     ranks = (rank + (slots >> (LONGEST - LENGTH))) & 255
-    return tl.load(pointer(stream + SYMBOLS_AT + ranks, tl.uint8)).to(tl.uint32) << 8 | LENGTH
+    return load(stream + SYMBOLS_AT + ranks, ranks >= 0, 1, ARCH) << 8 | LENGTH
 
 
 @triton.jit
 def _look_up(table: tl.tensor, window: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     slot = (window >> (32 - LONGEST)).to(tl.int32)
-    return shared.load(table + 2 * slot, 16) if ARCH > 0 else tl.gather(table, slot, 0)
+    if ARCH > 0:  # a multiply-add, which leaves the busier integer unit alone
+        entry = shared.load(
+            tl.inline_asm_elementwise(
+                "mad.lo.s32 $0, $1, 2, $2;", "=r,r,r", [slot, table], tl.int32, True, 1
+            ),
+            16,
+        )
+    else:
+        entry = tl.gather(table, slot, 0)
+    return entry
 
 
 @triton.jit
@@ -260,34 +280,39 @@ def start_reading(
 
 
 @triton.jit
+def _read_four(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constexpr) -> Words:
+    current, following, spare, at, position = reader
+    entries: Words = ()
+    literals: Words = ()
+    for _ in tl.static_range(2):
+        window = funnel_left(current, following, position, ARCH)
+        first = _look_up(table, window, ARCH)
+        rest = funnel_left(window, window, first, ARCH)
+        second = _look_up(table, rest, ARCH)
+        entries += (pick_bytes(first, second, 0x5140, ARCH),)
+        literals += (pick_bytes(window, rest, 0x0062, ARCH),)
+        used_up = isolate_bit(position ^ (position + first + second), 5, ARCH)
+        position += first + second
+        current, following = (
+            tl.where(used_up != 0, following, current),
+            tl.where(used_up != 0, spare, following),
+        )
+        at = tl.minimum(at + (used_up >> 3).to(tl.int32), last)
+        spare = shared.load_if(at, used_up != 0, spare, ARCH)
+    escaped = spread_signs(pick_bytes(entries[0], entries[1], 0x5410, ARCH), ARCH)
+    four = pick_bytes(entries[0], entries[1], 0x7632, ARCH)
+    four ^= (four ^ pick_bytes(literals[0], literals[1], 0x5410, ARCH)) & escaped
+    return four, (current, following, spare, at, position)
+
+
+@triton.jit
 def read_band(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constexpr) -> Words:
     """Each lane's next 64 symbols, and the reader after them."""
-    current, following, spare, at, position = reader
-    left: Words = ()
-    right: Words = ()
-    for word in tl.static_range(16):
-        entries: Words = ()
-        literals: Words = ()
-        for _ in tl.static_range(2):
-            window = funnel_left(current, following, position, ARCH)
-            first = _look_up(table, window, ARCH)
-            rest = funnel_left(window, window, first, ARCH)
-            second = _look_up(table, rest, ARCH)
-            entries += (pick_bytes(first, second, 0x5140, ARCH),)
-            literals += (pick_bytes(window, rest, 0x0062, ARCH),)
-            used_up = isolate_bit(position ^ (position + first + second), 5, ARCH)
-            position += first + second
-            current, following = (
-                tl.where(used_up != 0, following, current),
-                tl.where(used_up != 0, spare, following),
-            )
-            at = tl.minimum(at + (used_up >> 3).to(tl.int32), last)
-            spare = shared.load_if(at, used_up != 0, spare, ARCH)
-        escaped = spread_signs(pick_bytes(entries[0], entries[1], 0x5410, ARCH), ARCH)
-        four = pick_bytes(entries[0], entries[1], 0x7632, ARCH)
-        four ^= (four ^ pick_bytes(literals[0], literals[1], 0x5410, ARCH)) & escaped
-        if word % 2:
-            right += (four,)
-        else:
-            left += (four,)
-    return left + right, (current, following, spare, at, position)
+    symbols: Words = ()
+    for _ in tl.static_range(16):
+        symbols += (reader[0],)
+    for _row in tl.range(8, loop_unroll_factor=8 if ARCH > 0 else 1):
+        left, reader = _read_four(table, reader, last, ARCH)
+        right, reader = _read_four(table, reader, last, ARCH)
+        symbols = next_row(symbols, left, right)
+    return symbols, reader

@@ -9,26 +9,26 @@ import triton
 import triton.language as tl
 
 from bitpress._core import shared
+from bitpress._core.access import load, load_words, store, store_words
 from bitpress._core.device import (
     Words,
     invert,
     let_next_start,
-    load_words,
     pointer,
     popcount,
-    store_words,
     transpose,
     wait_for_previous,
 )
 from bitpress._core.launch import Kernel
 from bitpress.lossless.dense import huffman, layout
+from bitpress.lossless.dense.bands import for_each_band, scan_bands
 from bitpress.lossless.dense.symbols import (
     ONES,
     choose_bases,
     column_terms,
-    for_each_band,
     from_symbols,
     magnitude,
+    next_row,
     regroup,
     to_symbols,
 )
@@ -48,9 +48,7 @@ from bitpress.lossless.device_jobs import (
     store_items,
 )
 
-LANES, COLUMNS, BAND, BANDS, BLOCK = map(
-    tl.constexpr, (layout.LANES, layout.COLUMNS, layout.BAND, layout.BANDS, layout.BLOCK)
-)
+LANES, COLUMNS, BAND = map(tl.constexpr, (layout.LANES, layout.COLUMNS, layout.BAND))
 FOLD_AT, LEVEL_AT, INDEX_AT, ENTRY = map(
     tl.constexpr, (layout.FOLD_AT, layout.LEVEL_AT, layout.INDEX_AT, layout.ENTRY)
 )
@@ -58,17 +56,24 @@ MAX_FOLD, COLUMN_PLANES, GOLDEN = map(tl.constexpr, (layout.MAX_FOLD, layout.COL
 REMAINDER_AT, FOLD, FIELDS = map(tl.constexpr, (layout.REMAINDER_AT, layout.FOLD, layout.FIELDS))
 
 
+@triton.constexpr_function
+def _most_bands(item: int) -> int:
+    return layout.BYTE_BANDS if item == 1 else layout.FLOAT_BANDS
+
+
 @triton.jit
-def _blocks(job: Words) -> tl.tensor:
+def _blocks(job: Words, ITEM: tl.constexpr) -> tl.tensor:
+    BANDS: tl.constexpr = _most_bands(ITEM)
     return (job[COUNT] // BAND + BANDS - 1) // BANDS
 
 
 @triton.jit
-def _locate(job: Words, block: tl.tensor, fold: tl.tensor) -> Words:
+def _locate(job: Words, block: tl.tensor, fold: tl.tensor, ITEM: tl.constexpr) -> Words:
     """A block's first item, the items from one of its rows to the next, and its bands."""
+    BANDS: tl.constexpr = _most_bands(ITEM)
     all_bands, turn = job[COUNT] // BAND, block.to(tl.int32) % fold
     folded = (block - turn + fold) * BANDS <= all_bands
-    first = tl.where(folded, (block - turn) * BLOCK + turn * COLUMNS, block * BLOCK)
+    first = tl.where(folded, (block - turn) * (BANDS * BAND) + turn * COLUMNS, block * (BANDS * BAND))
     return (
         first,
         tl.where(folded, fold, 1) * COLUMNS,
@@ -96,7 +101,8 @@ def _read_block(
     ARCH: tl.constexpr,
 ) -> Words:
     """For each of an item's bytes the 16 words of symbols.py; then the bands, lowest base and adjustments."""
-    first, pitch, bands = _locate(job, block, job[FOLD].to(tl.int32))
+    BANDS: tl.constexpr = _most_bands(ITEM)
+    first, pitch, bands = _locate(job, block, job[FOLD].to(tl.int32), ITEM)
     thread = tl.arange(0, BANDS * LANES)
     band = thread // LANES
     rows: Words = ()
@@ -111,6 +117,7 @@ def _read_block(
                 ITEM,
                 8,
                 VECTORS,
+                ARCH,
             ),
         )
     quads: Words = ()
@@ -120,10 +127,10 @@ def _read_block(
     low, left, right = tl.full((), 0, tl.uint32), tl.zeros((LANES,), tl.uint32), tl.zeros((LANES,), tl.uint32)
     if EXPONENT > 0:
         level = tl.load(pointer(job[STREAM] + LEVEL_AT, tl.int32))
-        low, left, right = choose_bases(rows, quads, band < bands, bands, level, EXPONENT)
+        low, left, right = choose_bases(rows, quads, band < bands, bands, level, EXPONENT, ARCH)
         terms = (
-            column_terms(low, for_each_band(left), EXPONENT),
-            column_terms(low, for_each_band(right), EXPONENT),
+            column_terms(low, for_each_band(left, BANDS), EXPONENT),
+            column_terms(low, for_each_band(right, BANDS), EXPONENT),
         )
         plain, quads = quads, ()
         for k in tl.static_range(16):
@@ -171,7 +178,7 @@ def _write_planes(
             left, right = transpose(by_byte[byte][:8], ARCH), transpose(by_byte[byte][8:], ARCH)
             for k in tl.static_range(8):
                 stored = (varying >> (8 * byte + k)) & 1
-                store_words(at, (left[k], right[k]), inside & (stored != 0))
+                store_words(at, (left[k], right[k]), inside & (stored != 0), ARCH)
                 at += stored.to(tl.int32) * COLUMNS
 
 
@@ -185,7 +192,7 @@ def _read_planes(
     for k in tl.static_range(8 * BYTE, 8 * BYTE + 8):
         stored = tl.broadcast_to((varying >> k) & 1 != 0, at.shape)
         other = (0 - ((constant >> k) & 1).to(tl.int32)).to(tl.uint32)
-        a, b = load_words(at + _count(varying & ((1 << k) - 1), ARCH) * COLUMNS, stored, 2, other)
+        a, b = load_words(at + _count(varying & ((1 << k) - 1), ARCH) * COLUMNS, stored, 2, ARCH, other)
         left += (a,)
         right += (b,)
     return left + right
@@ -206,6 +213,7 @@ def _encode_block(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    BANDS: tl.constexpr = _most_bands(ITEM)
     by_byte, bands, low, left, right = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)
     thread = tl.arange(0, BANDS * LANES)
     band, lane = thread // LANES, thread % LANES
@@ -214,11 +222,9 @@ def _encode_block(
     varying, constant = _find_varying(by_byte, inside)
     tl.debug_barrier()
 
-    bits = tl.reshape(tl.where(inside, huffman.count_bits(table, by_byte[ITEM - 1], ARCH), 0), (BANDS, LANES))
-    lane_bits = tl.sum(bits, 0)
-    start = tl.reshape(
-        tl.cumsum(bits, 0) - bits + (tl.cumsum(lane_bits, 0) - lane_bits)[None, :], (BANDS * LANES,)
-    )
+    bits = tl.where(inside, huffman.count_bits(table, by_byte[ITEM - 1], ARCH), 0)
+    earlier_bands, lane_bits = scan_bands(bits, ARCH)
+    start = earlier_bands + for_each_band(tl.cumsum(lane_bits, 0) - lane_bits, BANDS)
     total, shortest = tl.sum(lane_bits), tl.min(lane_bits)
     width, code_bytes = tl.where(tl.max(lane_bits) - shortest < 256, 1, 2), (total + 127) // 128 * 16
     coded = width * LANES + code_bytes < _count(varying >> (8 * ITEM - 8), ARCH) * COLUMNS * bands
@@ -242,26 +248,22 @@ def _encode_block(
 
         # Band k writes plane k of the adjustments, and byte k of the lanes' lengths.
         k = band.to(tl.uint32)
-        eight = ((for_each_band(left) >> k) & ONES) | ((for_each_band(right) >> k) & ONES) << 4
+        eight = ((for_each_band(left, BANDS) >> k) & ONES) | ((for_each_band(right, BANDS) >> k) & ONES) << 4
         plane_at = run + band_bytes * bands + _count(adjusted & ((1 << k) - 1), ARCH) * LANES + lane
-        tl.store(
-            pointer(plane_at, tl.uint8), (eight * 0x01020408 >> 24).to(tl.uint8), (adjusted >> k) & 1 != 0
-        )
-        extra = for_each_band(lane_bits) - shortest
-        tl.store(
-            pointer(run + lengths_at + thread, tl.uint8), (extra >> (band % 2 * 8)).to(tl.uint8), band < width
-        )
+        store(plane_at, eight * 0x01020408 >> 24, (adjusted >> k) & 1 != 0, 1, ARCH)
+        extra = for_each_band(lane_bits, BANDS) - shortest
+        store(run + lengths_at + thread, extra >> (band % 2 * 8), band < width, 1, ARCH)
 
         if coded:
             codes = run + lengths_at + width * LANES
             # Scattered words are slow to store, so on CUDA they gather in shared memory first.
-            words = shared.allocate(BLOCK) if ARCH > 0 else codes
+            words = shared.allocate(BANDS * BAND) if ARCH > 0 else codes
             padding = 4 * (total // 32 + thread)
             shared.store(words + padding, tl.zeros(thread.shape, tl.uint32), padding < code_bytes, ARCH)
             huffman.write_band(table, by_byte[ITEM - 1], words, start, inside, ARCH)
             if ARCH > 0:
                 tl.debug_barrier()
-                for part in tl.static_range(0, BLOCK, 16 * BANDS * LANES):
+                for part in tl.static_range(0, (BANDS * BAND), 16 * BANDS * LANES):
                     at = part + 16 * thread
                     shared.send_16(words + at, codes + at, at < code_bytes)
 
@@ -276,12 +278,13 @@ def _decode_block(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    BANDS: tl.constexpr = _most_bands(ITEM)
     lane = tl.arange(0, LANES)
     entry = pointer(job[STREAM] + INDEX_AT + block * ENTRY, tl.uint64)
     place, masks, details = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     fold = tl.load(pointer(job[STREAM] + FOLD_AT, tl.uint8)).to(tl.int32)
     sound = has_tag(job) & (fold >= 1) & (fold <= MAX_FOLD)
-    first, pitch, bands = _locate(job, block, tl.where(sound, fold, 1))
+    first, pitch, bands = _locate(job, block, tl.where(sound, fold, 1), ITEM)
 
     offset, length = (place >> 16).to(tl.int64) * 16, (place & 0xFFFF).to(tl.int32) * 16
     varying, constant = masks.to(tl.uint32), (masks >> 32).to(tl.uint32)
@@ -290,7 +293,9 @@ def _decode_block(
     band_bytes = _count(varying, ARCH) * COLUMNS
     lengths_at = band_bytes * bands + _count(adjusted, ARCH) * LANES
     code_bytes = length - lengths_at - width * LANES
-    sound &= (offset + length <= job[ROOM]) & (width <= 2) & (code_bytes <= BLOCK) & (code_bytes >= width)
+    sound &= (
+        (offset + length <= job[ROOM]) & (width <= 2) & (code_bytes <= (BANDS * BAND)) & (code_bytes >= width)
+    )
     # What cannot be decoded comes out as all ones, which is NaN.
     varying, constant = tl.where(sound, varying, 0), tl.where(sound, constant, 0xFFFFFFFF)
     low, adjusted, width = tl.where(sound, low, 0), tl.where(sound, adjusted, 0), tl.where(sound, width, 0)
@@ -298,8 +303,8 @@ def _decode_block(
 
     words = run + lengths_at + width * LANES
     if ARCH > 0:
-        codes, words = words, shared.allocate(BLOCK)
-        for part in tl.static_range(0, BLOCK, 16 * LANES):
+        codes, words = words, shared.allocate(BANDS * BAND)
+        for part in tl.static_range(0, (BANDS * BAND), 16 * LANES):
             shared.fetch_16(
                 words + part + 16 * lane,
                 codes + part + 16 * lane,
@@ -307,13 +312,11 @@ def _decode_block(
             )
     lane_bits = tl.broadcast_to(shortest, (LANES,))
     for k in tl.static_range(2):
-        lane_bits += tl.load(pointer(run + lengths_at + k * LANES + lane, tl.uint8), k < width, 0).to(
-            tl.int32
-        ) << (8 * k)
+        lane_bits += load(run + lengths_at + k * LANES + lane, k < width, 1, ARCH).to(tl.int32) << (8 * k)
     left, right = tl.zeros((LANES,), tl.uint32), tl.zeros((LANES,), tl.uint32)
     for k in tl.static_range(COLUMN_PLANES if EXPONENT > 0 else 0):
         plane_at = run + band_bytes * bands + _count(adjusted & ((1 << k) - 1), ARCH) * LANES + lane
-        eight = tl.load(pointer(plane_at, tl.uint8), (adjusted >> k) & 1 != 0, 0).to(tl.uint32)
+        eight = load(plane_at, (adjusted >> k) & 1 != 0, 1, ARCH)
         left |= ((eight & 15) * 0x00204081 & ONES) << k
         right |= ((eight >> 4) * 0x00204081 & ONES) << k
     terms = (column_terms(low, left, EXPONENT), column_terms(low, right, EXPONENT))
@@ -337,18 +340,22 @@ def _decode_block(
         for byte in tl.static_range(ITEM - 1):
             by_byte += (_to_rows(planes[byte], ARCH),)
         by_byte += (symbols,)
-        for r in tl.static_range(8):
+        for r in tl.range(8, loop_unroll_factor=8 if VECTORS and ARCH > 0 else 1):
             row: Words = ()
             for half in tl.static_range(2):
                 quad: Words = ()
                 for byte in tl.static_range(ITEM):
-                    quad += (by_byte[byte][8 * half + r],)
+                    quad += (by_byte[byte][8 * half],)
                 row += regroup(
                     from_symbols(quad, terms[half], EXPONENT, ARCH) if EXPONENT > 0 else quad, False, ARCH
                 )
             store_items(
-                job, walk, first + band * 8 * pitch, r * pitch + lane * 8, row, lane >= 0, ITEM, VECTORS
+                job, walk, first + band * 8 * pitch, r * pitch + lane * 8, row, lane >= 0, ITEM, VECTORS, ARCH
             )
+            later: Words = ()
+            for byte in tl.static_range(ITEM):
+                later += (next_row(by_byte[byte], by_byte[byte][0], by_byte[byte][8]),)
+            by_byte = later
         band += 1
 
 
@@ -377,7 +384,7 @@ def start_kernel(
         level = tl.full((), 0, tl.uint32)
         if EXPONENT > 0:
             first = (((thread * GOLDEN & 0xFFFF) * eights >> 16) + thread) % eights * 8
-            row = load_items(job, walk, first, thread * 0, thread >= 0, ITEM, 8, VECTORS)
+            row = load_items(job, walk, first, thread * 0, thread >= 0, ITEM, 8, VECTORS, ARCH)
             peak = magnitude(row, 0)
             for column in tl.static_range(1, 8):
                 peak = tl.maximum(peak, magnitude(row, column))
@@ -386,7 +393,7 @@ def start_kernel(
             level = (tl.sum(tl.where(peak >= 8, peak, 0)) + samples // 2) // samples
         at = HEAD + 4 * thread
         word = tl.where(at == LEVEL_AT, level, tl.where(at + 3 == FOLD_AT, job[FOLD].to(tl.uint32) << 24, 0))
-        tl.store(pointer(job[STREAM] + at, tl.uint32), word, at < INDEX_AT)
+        store(job[STREAM] + at, word, at < INDEX_AT, 4, ARCH)
         tl.store(pointer(job[WORKSPACE], tl.uint32) + thread, 0)
 
 
@@ -402,29 +409,28 @@ def sample_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """Adds one block's symbols to the histogram, unless they are all the same and need no code."""
+    BANDS: tl.constexpr = _most_bands(ITEM)
     let_next_start(ARCH)
     wait_for_previous(ARCH)
     job, walk, number = find_work(job, walk, FIELDS, STEPS, BATCH)
-    block = (number * GOLDEN & 0xFFFF) * _blocks(job) >> 16
+    block = (number * GOLDEN & 0xFFFF) * _blocks(job, ITEM) >> 16
     by_byte, bands = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)[:2]
-    thread, one = tl.arange(0, 256), tl.full((256,), 1, tl.uint32)
+    thread, one = tl.arange(0, BANDS * LANES), tl.full((BANDS * LANES,), 1, tl.uint32)
     inside = thread < bands * LANES
     if _find_varying(by_byte[ITEM - 1 :], inside)[0]:
         counts = shared.allocate(4 * 256) if ARCH > 0 else job[WORKSPACE]
         if ARCH > 0:
-            shared.store(counts + 4 * thread, one * 0, thread >= 0, ARCH)
+            shared.store(counts + 4 * thread, one * 0, thread < 256, ARCH)
             tl.debug_barrier()
-        for k in tl.static_range(64):
-            shared.add(
-                huffman.word_address(counts, by_byte[ITEM - 1][k // 4], k % 4, ARCH), one, inside, ARCH
-            )
+        symbols = by_byte[ITEM - 1]
+        for _ in tl.range(8):
+            for k in tl.static_range(8):
+                shared.add(huffman.word_address(counts, symbols[k // 4 * 8], k % 4, ARCH), one, inside, ARCH)
+            symbols = next_row(symbols, symbols[0], symbols[8])
         if ARCH > 0:
             tl.debug_barrier()
-            tl.atomic_add(
-                pointer(job[WORKSPACE], tl.uint32) + thread,
-                shared.load(counts + 4 * thread, 32),
-                sem="relaxed",
-            )
+            found = shared.load(counts + 4 * (thread % 256), 32)
+            tl.atomic_add(pointer(job[WORKSPACE], tl.uint32) + thread, found, thread < 256, sem="relaxed")
 
 
 @triton.jit
@@ -458,7 +464,7 @@ def encode_kernel(
 ) -> None:
     wait_for_previous(ARCH)
     job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
-    if block < _blocks(job):
+    if block < _blocks(job, ITEM):
         _encode_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)
     else:
         _copy_remainder(job, walk, ITEM, True)
@@ -477,16 +483,30 @@ def decode_kernel(
 ) -> None:
     wait_for_previous(ARCH)
     job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
-    if block < _blocks(job):
+    if block < _blocks(job, ITEM):
         _decode_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)
     else:
         _copy_remainder(job, walk, ITEM, False)
 
 
+def _block_threads(constants: tuple[int, ...]) -> int:
+    return int(_most_bands(constants[0])) * layout.LANES
+
+
+def _encoder_registers(constants: tuple[int, ...]) -> int:
+    item, _, vectors, *_ = constants
+    return 64 if item < 4 and vectors else 128
+
+
+def _decoder_registers(constants: tuple[int, ...]) -> int:
+    _, _, vectors, *_ = constants
+    return 168 if vectors else 255
+
+
 ENCODE = (
     Kernel(start_kernel, 256),
-    Kernel(sample_kernel, 256, overlaps=True),
+    Kernel(sample_kernel, _block_threads, overlaps=True),
     Kernel(code_kernel, 256, overlaps=True),
-    Kernel(encode_kernel, 256, overlaps=True),
+    Kernel(encode_kernel, _block_threads, overlaps=True, registers=_encoder_registers),
 )
-DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True, registers=168),)
+DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True, registers=_decoder_registers),)

@@ -10,8 +10,9 @@ from bitpress.lossless.stream import COUNT, EXPONENT_BITS, HEAD, Layout, stream_
 LANES = 32  # bit streams a block; each codes eight neighbouring columns
 COLUMNS = 8 * LANES
 BAND = 8 * COLUMNS  # items in eight rows, which share the bytes of a plane
-BANDS = 8  # a block; the last block may have fewer
-BLOCK = BANDS * BAND
+# The bands of a block, of which the last may have fewer. A byte has less to gain than a float, so
+# it takes twice as many to spread a block's overhead as thin.
+FLOAT_BANDS, BYTE_BANDS = 8, 16
 
 # After the head: how many codes have each length, the fold, the level, and the symbols in code order.
 COUNTS_AT, FOLD_AT, LEVEL_AT, SYMBOLS_AT, INDEX_AT = HEAD, HEAD + 11, HEAD + 12, 32, 288
@@ -52,7 +53,7 @@ def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
     item = value_size if exponent_bits else 1  # all other dtypes are coded as bytes
     count = values * value_size // item
     in_blocks = count - count % BAND
-    blocks = -(-in_blocks // BLOCK)
+    blocks = -(-in_blocks // (BAND * (FLOAT_BANDS if exponent_bits else BYTE_BANDS)))
     remainder_at = INDEX_AT + ENTRY * blocks if blocks else HEAD
     fixed = -(-(remainder_at + (count - in_blocks) * item) // 16) * 16
     fold = choose_fold(shape) if exponent_bits else 1

@@ -15,9 +15,16 @@ import triton.language as tl
 
 from bitpress._core.device import Words, invert, pick_bits, pick_bytes, spread_signs
 from bitpress.lossless.dense import layout
+from bitpress.lossless.dense.bands import sum_bands
 
-LANES, BANDS, DROP, SPREAD = map(tl.constexpr, (layout.LANES, layout.BANDS, layout.DROP, layout.SPREAD))
+LANES, DROP, SPREAD = map(tl.constexpr, (layout.LANES, layout.DROP, layout.SPREAD))
 ONES, LOWS, TOPS = tl.constexpr(0x01010101), tl.constexpr(0x7F7F7F7F), tl.constexpr(0x80808080)
+
+
+@triton.jit
+def next_row(words: Words, left: tl.tensor, right: tl.tensor) -> Words:
+    """Drops the first row of 16 words and appends one. It lets a loop over rows stay a loop."""
+    return words[1:8] + (left,) + words[9:] + (right,)
 
 
 @triton.jit
@@ -68,7 +75,7 @@ def column_terms(low: tl.tensor, adjustments: tl.tensor, EXPONENT: tl.constexpr)
 @triton.jit
 def to_symbols(plain: Words, terms: Words, EXPONENT: tl.constexpr, ARCH: tl.constexpr) -> Words:
     """Rewrites the two highest of four floats' regrouped bytes."""
-    bases, negated, flips = terms
+    _, negated, flips = terms
     below, top = plain[len(plain) - 2], plain[len(plain) - 1]
     if EXPONENT == 5:
         top = _add_bytes(top, negated)
@@ -106,28 +113,14 @@ def magnitude(row: Words, COLUMN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum_bands(words: Words) -> Words:
-    """Sums each of two or four words over a block's bands, which leaves one result a lane."""
-    x = tl.join(words[0], words[1])
-    if len(words) == 4:
-        x = tl.join(x, tl.join(words[2], words[3]))
-    sums = tl.sum(tl.reshape(x, (BANDS, LANES, len(words))), 0)
-    if len(words) == 4:
-        first, second = tl.split(tl.reshape(sums, (LANES, 2, 2)))
-        out = tl.split(first) + tl.split(second)
-    else:
-        out = tl.split(sums)
-    return out
-
-
-@triton.jit
-def for_each_band(x: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.broadcast_to(x[None, :], (BANDS, LANES)), (BANDS * LANES,))
-
-
-@triton.jit
 def choose_bases(
-    rows: Words, quads: Words, inside: tl.tensor, bands: tl.tensor, level: tl.tensor, EXPONENT: tl.constexpr
+    rows: Words,
+    quads: Words,
+    inside: tl.tensor,
+    bands: tl.tensor,
+    level: tl.tensor,
+    EXPONENT: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> Words:
     """A block's lowest base, and for the left and right columns bytes of `flip << 4 | base - lowest`."""
     peaks: Words = ()
@@ -143,15 +136,11 @@ def choose_bases(
         for r in tl.static_range(8):
             count += (quads[8 * half + r][len(quads[0]) - 1] >> 7) & ONES
         negatives += (tl.where(inside, count, 0),)
-    negatives = _sum_bands(negatives)
-    pairs = _sum_bands(
-        (
-            peaks[0] + (peaks[1] << 16),
-            peaks[2] + (peaks[3] << 16),
-            peaks[4] + (peaks[5] << 16),
-            peaks[6] + (peaks[7] << 16),
-        )
-    )
+    pairs: Words = ()
+    for k in tl.static_range(4):
+        pairs += (peaks[2 * k] + (peaks[2 * k + 1] << 16),)
+    sums = sum_bands(pairs + negatives, ARCH)
+    pairs, negatives = sums[:4], sums[4:]
 
     levels: Words = ()  # in 64ths of an octave
     total = tl.zeros((LANES,), tl.int32)

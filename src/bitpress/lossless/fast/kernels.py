@@ -7,15 +7,14 @@ that four neighbouring values can be moved at once, and STEPS is the length of t
 import triton
 import triton.language as tl
 
+from bitpress._core.access import load, load_words, store, store_words
 from bitpress._core.device import (
     Words,
     invert,
     isolate_bit,
     let_next_start,
-    load_words,
     pointer,
     popcount,
-    store_words,
     transpose,
     wait_for_previous,
 )
@@ -68,14 +67,14 @@ def _encode_block(
 
     loaded: Words = ()
     for r in tl.static_range(8):
-        loaded += (load_items(job, walk, block * BLOCK, r * columns + column, inside, ITEM, 4, QUADS),)
+        loaded += (load_items(job, walk, block * BLOCK, r * columns + column, inside, ITEM, 4, QUADS, ARCH),)
     rows: Words = ()
     for r in tl.static_range(8):
         fields, rest, lows = split_row(loaded[r], ARCH)
         rows += (fields,)
-        tl.store(pointer(rests + r * columns, tl.uint32), rest, inside)
+        store(rests + r * columns, rest, inside, 4, ARCH)
         if ITEM == 4:
-            store_words(record + 2 * column + 2 * r * columns, lows, inside)
+            store_words(record + 2 * column + 2 * r * columns, lows, inside, ARCH)
 
     planes = transpose(rows, ARCH)
     exponents = planes[8 - EXPONENT :]
@@ -92,7 +91,7 @@ def _encode_block(
     offset = tl.atomic_add(pointer(job[STREAM], tl.int64), padded.to(tl.int64), sem="relaxed") - job[FIXED]
     for k in tl.static_range(11 - EXPONENT):
         plane = tl.where(verbatim, exponents[k], codes[k]) if k < 3 else planes[k - 3]
-        tl.store(pointer(rests + (8 + k) * columns, tl.uint32), plane, inside)
+        store(rests + (8 + k) * columns, plane, inside, 4, ARCH)
     entry = tl.where(verbatim, VERBATIM << MODE_SHIFT, (low | (mode << MODE_SHIFT)).to(tl.int32))
     entry = (entry | (length << LENGTH_SHIFT)).to(tl.int64) | (offset << (OFFSET_SHIFT - 2))
     tl.store(pointer(job[STREAM] + HEAD + 8 * block, tl.int64), entry)
@@ -100,14 +99,14 @@ def _encode_block(
     run = job[RUNS] + offset
     if verbatim:
         for k in tl.static_range(EXPONENT - 3):
-            tl.store(pointer(run + column + k * columns, tl.uint32), exponents[3 + k], inside)
+            store(run + column + k * columns, exponents[3 + k], inside, 4, ARCH)
     else:
         lane = tl.arange(0, LANES)
         tl.store(pointer(run + length + lane, tl.uint8), 0, length + lane < padded)
         at = run + (tl.cumsum(escapes, 0) - escapes)
         for bit in tl.static_range(32):
             hit = isolate_bit(escaped, bit, ARCH)
-            tl.store(pointer(at, tl.uint8), (rows[bit % 8] >> (bit // 8 * 8)).to(tl.uint8), hit != 0)
+            store(at, rows[bit % 8] >> (bit // 8 * 8), hit != 0, 1, ARCH)
             at += (hit >> bit).to(tl.int64)
 
 
@@ -131,11 +130,11 @@ def _decode_block(
     tagged = has_tag(job)
     stored: Words = ()
     for k in tl.static_range(11 - EXPONENT):
-        stored += (tl.load(pointer(rests + (8 + k) * columns, tl.uint32), inside),)
+        stored += (load(rests + (8 + k) * columns, inside, 4, ARCH),)
     others: Words = ()
     for r in tl.static_range(8):
-        lows = load_words(record + 2 * column + 2 * r * columns, inside, 2) if ITEM == 4 else ()
-        others += ((tl.load(pointer(rests + r * columns, tl.uint32), inside), lows),)
+        lows = load_words(record + 2 * column + 2 * r * columns, inside, 2, ARCH) if ITEM == 4 else ()
+        others += ((load(rests + r * columns, inside, 4, ARCH), lows),)
 
     offset = (entry >> OFFSET_SHIFT).to(tl.int64) * 4
     details = entry.to(tl.uint32)
@@ -147,7 +146,7 @@ def _decode_block(
         sound &= (mode == VERBATIM) & (length == (EXPONENT - 3) * columns)
         planes = stored[3:] + codes
         for k in tl.static_range(EXPONENT - 3):
-            planes += (tl.load(pointer(run + column + k * columns, tl.uint32), inside & sound),)
+            planes += (load(run + column + k * columns, inside & sound, 4, ARCH),)
         rows = transpose(planes, ARCH)
     else:
         escaped = tl.where(inside, codes[0] & codes[1] & codes[2], 0)
@@ -159,7 +158,7 @@ def _decode_block(
         found: Words = ()
         for bit in tl.static_range(32):
             hit = isolate_bit(escaped, bit, ARCH)
-            found += (tl.load(pointer(at, tl.uint8), hit != 0, 0).to(tl.uint32),)
+            found += (load(at, hit != 0, 1, ARCH),)
             at += (hit >> bit).to(tl.int64)
 
         mantissas: Words = ()
@@ -179,7 +178,7 @@ def _decode_block(
         if ITEM == 4:
             lows = (lows[0] | poison, lows[1] | poison)
         words = merge_row(rows[r] | poison, rest | poison, lows, ARCH)
-        store_items(job, walk, block * BLOCK, r * columns + column, words, inside, ITEM, QUADS)
+        store_items(job, walk, block * BLOCK, r * columns + column, words, inside, ITEM, QUADS, ARCH)
 
 
 @triton.jit
