@@ -60,15 +60,15 @@ def graph(calls):
     return _events([captured.replay], 20, wait=False) / len(calls)
 
 
-def host(calls):
+def host(calls, rounds=7, warm=True):
     """Wall time on the CPU. A call's `prepare` attribute, if it has one, runs untimed before it."""
     times = []
-    for call in calls * (1 + -(-7 // len(calls))):
+    for call in calls * (warm + -(-rounds // len(calls))):
         getattr(call, "prepare", lambda: None)()
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[len(calls) :])
+    return statistics.median(times[warm * len(calls) :])
 
 
 def same_bits(a, b):

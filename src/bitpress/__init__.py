@@ -18,10 +18,16 @@ _HOMES = {
     "decompress": "lossless.ops",
     "decompress_batch": "lossless.ops",
     "decompress_into": "lossless.serving",
+    "load_file": "files.reader",
+    "open_file": "files.reader",
+    "save_file": "files.writer",
 }
 
 if TYPE_CHECKING:
     from bitpress._core.errors import CorruptDataError as CorruptDataError
+    from bitpress.files.reader import load_file as load_file
+    from bitpress.files.reader import open_file as open_file
+    from bitpress.files.writer import save_file as save_file
     from bitpress.lossless.batch import Batch as Batch
     from bitpress.lossless.compressed import Compressed as Compressed
     from bitpress.lossless.ops import compress as compress

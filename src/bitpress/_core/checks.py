@@ -30,3 +30,12 @@ def resolved(x: torch.Tensor, name: str) -> torch.Tensor:
     """Checks an input, and applies a pending conjugation or negation so that memory holds its values."""
     check_tensor(x, name)
     return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
+    device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be a CPU or CUDA device, got {device}")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device

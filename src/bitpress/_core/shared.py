@@ -95,7 +95,8 @@ def wait_for_fetches() -> None:
 def send_16(address: tl.tensor, target: tl.tensor, wanted: tl.tensor) -> None:
     """Copies 16 bytes to global memory. CUDA only."""
     tl.inline_asm_elementwise(
-        "{ .reg .b32 a, b, c, d; @$3 ld.shared.v4.u32 {a, b, c, d}, [$1]; @$3 st.global.v4.u32 [$2], {a, b, c, d}; }",
+        "{ .reg .b32 a, b, c, d; @$3 ld.shared.v4.u32 {a, b, c, d}, [$1];"
+        " @$3 st.global.v4.u32 [$2], {a, b, c, d}; }",
         "=r,r,l,b",
         [address, target, wanted],
         tl.int32,

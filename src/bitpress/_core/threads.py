@@ -5,20 +5,27 @@ threads that call kernels without the GIL are safe in both.
 """
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 
+S = TypeVar("S")
 T = TypeVar("T")
+
+_MOST_AHEAD = 32
+_state = threading.local()
 
 _pool: ThreadPoolExecutor
 
 
 def _start_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "bitpress")
+    _pool = ThreadPoolExecutor(os.cpu_count(), "bitpress", lambda: setattr(_state, "in_pool", True))
 
 
 _start_pool()
@@ -26,19 +33,54 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)
 
 
-def spread(work: Callable[[int, int], T], total: int, grain: int) -> list[T]:
-    """Calls `work(start, stop)` on parts of `range(total)`, one a thread and none under `grain`."""
-    parts = min(torch.get_num_threads(), total // grain)
-    if parts <= 1:
-        return [work(0, total)]
-    edges = [total * part // parts for part in range(parts + 1)]
-    futures: list[Future[T]] = []
+def _threads() -> int:
+    # A pool thread that waited for the pool could wait for ever.
+    return 1 if hasattr(_state, "in_pool") else torch.get_num_threads()
+
+
+def _submit(work: Callable[..., T], *arguments: object) -> Future[T]:
     try:
-        for part in range(parts - 1):
-            futures.append(_pool.submit(work, edges[part], edges[part + 1]))
+        return _pool.submit(work, *arguments)
     except RuntimeError as error:
         # Pools close when the main thread ends, though other threads and exit handlers run on.
         if "shutdown" not in str(error):
             raise
-    last = work(edges[len(futures)], total)
+    done: Future[T] = Future()
+    done.set_result(work(*arguments))
+    return done
+
+
+def spread(work: Callable[[int, int], T], total: int, grain: int) -> list[T]:
+    """Calls `work(start, stop)` on parts of `range(total)`, one a thread and none under `grain`."""
+    parts = min(_threads(), total // grain)
+    if parts <= 1:
+        return [work(0, total)]
+    edges = [total * part // parts for part in range(parts + 1)]
+    futures = [_submit(work, edges[part], edges[part + 1]) for part in range(parts - 1)]
+    last = work(edges[-2], total)
     return [future.result() for future in futures] + [last]
+
+
+@contextmanager
+def map_ahead(work: Callable[[S], T], items: Iterable[S]) -> Iterator[Iterator[T]]:
+    """`map`, with an item in work for each thread. No work goes on after the block has ended."""
+    ahead, pending = min(_threads(), _MOST_AHEAD), deque[Future[T]]()
+
+    def results() -> Iterator[T]:
+        for item in items:
+            if len(pending) < ahead:
+                pending.append(_submit(work, item))
+                continue
+            result = pending[0].result()
+            pending.popleft()
+            pending.append(_submit(work, item))
+            yield result
+        while pending:
+            yield pending[0].result()
+            pending.popleft()
+
+    alone = ahead == 1 or (isinstance(items, list) and len(items) == 1)
+    try:
+        yield map(work, items) if alone else results()
+    finally:
+        wait(pending)

@@ -1,16 +1,29 @@
 """The `bitpress` command. Commands import torch only when they run."""
 
+import json
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import bitpress
+from bitpress.cli.console import one_line_errors, printable, progress, size_text
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
+
+
+class Level(StrEnum):
+    dense = "dense"
+    fast = "fast"
+
+
+ArchivePath = Annotated[Path, typer.Argument(help="An archive.", readable=False)]
+Force = Annotated[bool, typer.Option("--force", help="Replace what is at DST.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,3 +53,70 @@ def demo(
             raise
         raise SystemExit("error: the demo needs transformers: pip install 'bitpress[transformers]'") from None
     run(model)
+
+
+@app.command()
+def pack(
+    src: Annotated[str, typer.Argument(help="A .safetensors file, a model folder, or a hub model's name.")],
+    dst: Annotated[Path, typer.Argument(help="The archive to write, such as model.bp.", readable=False)],
+    level: Annotated[Level, typer.Option(help="dense is smaller; fast is faster on a CPU.")] = Level.dense,
+    force: Force = False,
+) -> None:
+    """Compress a checkpoint into one archive, without loss."""
+    from bitpress.files import atomic, sources
+
+    with one_line_errors():
+        if dst.suffix.lower() == ".safetensors":
+            raise ValueError(f"{dst} would pass for plain weights; end the name in .bp")
+        atomic.check_file_target(dst, force)
+        source = sources.find(src)
+        from bitpress.files import writer
+
+        with progress("packing", sum(span.size for file in source.files for span in file.spans)) as advance:
+            writer.pack(source, dst, level.value, force, advance)
+        plain, stored = sum(file.status.st_size for file in source.files), dst.stat().st_size
+        sizes = f"{size_text(plain)} packed to {size_text(stored)}"
+        print(f"{printable(str(dst))}: {sizes}, ratio {plain / stored:.3f}")
+
+
+@app.command()
+def unpack(
+    src: ArchivePath,
+    dst: Annotated[Path, typer.Argument(help="The file or folder to restore.", readable=False)],
+    force: Force = False,
+) -> None:
+    """Restore what was packed, byte for byte."""
+    from bitpress.files import restore
+    from bitpress.files.archive import Archive
+
+    with one_line_errors(), (archive := Archive(src)).file:
+        total = sum(member.size for member in archive.index.members)
+        with progress("unpacking", total) as advance:
+            written = restore.unpack(archive, dst, force, advance)
+        print(f"{printable(str(written))}: {size_text(total)} restored")
+
+
+@app.command()
+def verify(path: ArchivePath) -> None:
+    """Decode an archive and compare every checksum, writing nothing."""
+    from bitpress.files import restore
+    from bitpress.files.archive import Archive
+
+    with one_line_errors(), (archive := Archive(path)).file:
+        with progress("verifying", sum(member.size for member in archive.index.originals())) as advance:
+            restore.verify(archive, advance)
+        print(f"{printable(str(path))}: intact")
+
+
+@app.command()
+def info(
+    path: ArchivePath,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
+) -> None:
+    """Show an archive's files and dtypes, with sizes and ratios."""
+    from bitpress.cli.summary import as_text, summarise
+
+    with one_line_errors():
+        summary = summarise(path)
+        print(json.dumps(summary) if as_json else as_text(summary, tensors))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import torch
 
+from bitpress._core.checks import usable_device
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.graphs import outside_graphs
 from bitpress._core.memory import clone_bytes
@@ -62,7 +63,7 @@ class Compressed:
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same data on `device`, moved in compressed form."""
-        device = _usable(device)
+        device = usable_device(device)
         return self if device == self.device else type(self)(_copied(self._parts, device))
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
@@ -82,7 +83,7 @@ class Compressed:
 
         Raises `CorruptDataError` if the data is damaged, cut short or of an unknown version.
         """
-        device, data = _usable(device), np.frombuffer(memoryview(blob), np.uint8)
+        device, data = usable_device(device), np.frombuffer(memoryview(blob), np.uint8)
         try:
             return cls(_copied(parse(data), device))
         except CorruptDataError as error:
@@ -115,15 +116,6 @@ class Compressed:
                 Parts(level, dtype, shape, buffer[: layout.fixed], buffer[layout.fixed : size]), buffer.device
             )
         )
-
-
-def _usable(device: torch.device | str | int) -> torch.device:
-    device = torch.device(device)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be a CPU or CUDA device, got {device}")
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
 
 
 def _copied(parts: Parts, device: torch.device) -> Parts:

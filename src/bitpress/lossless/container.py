@@ -49,9 +49,19 @@ def _is_sound(level: Level, layout: Layout, stream: int, size: int) -> bool:
     return bool(level.cpu.is_sound(job, *layout.constants))
 
 
+def write_stream(parts: Parts, target: Bytes) -> None:
+    """Writes the whole stream with its runs in block order."""
+    level, runs = LEVELS[parts.level], parts.runs.cpu()
+    layout = plan_layout(level, parts.dtype, parts.shape)
+    fixed = copy_bytes(borrow(target[: layout.fixed]), parts.fixed).data_ptr()
+    job = _bare_job(layout, fixed, runs.data_ptr(), runs.numel())
+    ordered = level.cpu.order_runs(job, fixed + layout.fixed, *layout.constants)
+    if not (ordered and _is_sound(level, layout, fixed, target.size)):
+        raise CorruptDataError("the stream's index does not match its blocks")
+
+
 def serialise(parts: Parts) -> bytes:
     level, size = LEVELS[parts.level], parts.fixed.numel() + parts.runs.numel()
-    layout = plan_layout(level, parts.dtype, parts.shape)
     header = _HEADER.pack(
         MAGIC, VERSION, level.number, len(parts.shape), dtype_name(parts.dtype).encode(), size
     )
@@ -59,12 +69,7 @@ def serialise(parts: Parts) -> bytes:
 
     blob, data = blank_bytes(len(header) + size + _CHECKSUM.size)
     data[: len(header)] = np.frombuffer(header, np.uint8)
-    fixed = copy_bytes(borrow(data[len(header) :][: layout.fixed]), parts.fixed).data_ptr()
-    runs = parts.runs.cpu()
-    job = _bare_job(layout, fixed, runs.data_ptr(), runs.numel())
-    ordered = level.cpu.order_runs(job, fixed + layout.fixed, *layout.constants)
-    if not (ordered and _is_sound(level, layout, fixed, size)):
-        raise CorruptDataError("the stream's index does not match its blocks")
+    write_stream(parts, data[len(header) :][:size])
     _CHECKSUM.pack_into(data.data, len(header) + size, xxhash.xxh3_64_intdigest(data[: -_CHECKSUM.size].data))
     return blob
 

@@ -1,4 +1,4 @@
-"""The dense level's Numba kernels, in the steps of kernels.py."""
+"""The dense level's Numba kernels, in the steps of encoder.py and decoder.py."""
 
 import numpy as np
 

@@ -37,7 +37,7 @@ DECODER_TABLE = 2 * SLOTS
 # Room for the reversed words, and below them for a lane that runs past their end.
 REVERSED = MOST_SYMBOLS + 2 * MOST_SYMBOLS // LANES + 16
 _EMPTIES_WINDOW = 63  # the length that the decoder's table gives for an escape
-_BAND_ENTRIES = 2 * BAND
+_BAND_ENTRIES, _WINDOWS = 2 * BAND, 8 * LANES
 
 
 @inlined
@@ -194,32 +194,32 @@ def _take(table: Any, window: int, out: Any, at: int) -> int:
 
 
 @inlined
-def _advance(table: Any, reversed_end: int, position: int, window: int, out: int, count: int) -> int:
-    if window:
-        return position + trailing_zeros(window) - 6
-    return _read_singly(table, reversed_end, position, out, count)
-
-
-@inlined
 def _read_entries(table: Any, end: int, positions: int, entries: int, count: int) -> None:
-    """Reads `count` symbols to a window. Four lanes take turns, so that the processor overlaps them."""
+    """Reads `count` symbols to a window. Eight lanes take turns, so that the processor overlaps them."""
+    p, windows = pointer(positions, np.int64), pointer(stack_bytes(_WINDOWS), np.int64)
     for group in range(64 // count):
-        for lane in range(0, LANES, 4):
-            at = entries + 2 * (group * count // 8 * COLUMNS + group * count % 8 + 8 * lane)
-            out, p = pointer(at, np.uint16), pointer(positions + 8 * lane, np.int64)
-            a, b, c, d = (
-                _marked_window(end, p[0]),
-                _marked_window(end, p[1]),
-                _marked_window(end, p[2]),
-                _marked_window(end, p[3]),
-            )
+        row = entries + 2 * (group * count // 8 * COLUMNS + group * count % 8)
+        for lane in range(LANES):
+            windows[lane] = _marked_window(end, p[lane])
+        for lane in range(0, LANES, 8):
+            out = pointer(row + 16 * lane, np.uint16)
+            a, b, c, d = windows[lane], windows[lane + 1], windows[lane + 2], windows[lane + 3]
+            e, f, g, h = windows[lane + 4], windows[lane + 5], windows[lane + 6], windows[lane + 7]
             for k in range(count):
                 a, b = _take(table, a, out, k), _take(table, b, out, 8 + k)
                 c, d = _take(table, c, out, 16 + k), _take(table, d, out, 24 + k)
-            p[0] = _advance(table, end, p[0], a, at, count)
-            p[1] = _advance(table, end, p[1], b, at + 16, count)
-            p[2] = _advance(table, end, p[2], c, at + 32, count)
-            p[3] = _advance(table, end, p[3], d, at + 48, count)
+                e, f = _take(table, e, out, 32 + k), _take(table, f, out, 40 + k)
+                g, h = _take(table, g, out, 48 + k), _take(table, h, out, 56 + k)
+            windows[lane], windows[lane + 1], windows[lane + 2], windows[lane + 3] = a, b, c, d
+            windows[lane + 4], windows[lane + 5], windows[lane + 6], windows[lane + 7] = e, f, g, h
+        again = 0
+        for lane in range(LANES):
+            again |= np.int64(windows[lane] == 0) << lane
+            p[lane] += (trailing_zeros(windows[lane]) - 6) * (windows[lane] != 0)
+        while again:
+            lane = trailing_zeros(again)
+            p[lane] = _read_singly(table, end, p[lane], row + 16 * lane, count)
+            again &= again - 1
 
 
 @part

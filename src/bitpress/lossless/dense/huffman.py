@@ -180,7 +180,7 @@ def write_band(
             full = isolate_bit(position ^ before, 5, ARCH)
             shared.store(at, funnel_right(high, low, position, ARCH), inside & (full != 0), ARCH)
             at += (full >> 3).to(tl.int32)
-        symbols = next_row(symbols, symbols[0], symbols[8])
+        symbols = next_row(symbols)
     tl.debug_barrier()
     shared.add(
         at, funnel_right(low, tl.zeros_like(low), position, ARCH), inside & ((position & 31) != 0), ARCH
@@ -280,7 +280,8 @@ def start_reading(
 
 
 @triton.jit
-def _read_four(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constexpr) -> Words:
+def read_four(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """Each lane's next four symbols, and the reader after them."""
     current, following, spare, at, position = reader
     entries: Words = ()
     literals: Words = ()
@@ -303,16 +304,3 @@ def _read_four(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.conste
     four = pick_bytes(entries[0], entries[1], 0x7632, ARCH)
     four ^= (four ^ pick_bytes(literals[0], literals[1], 0x5410, ARCH)) & escaped
     return four, (current, following, spare, at, position)
-
-
-@triton.jit
-def read_band(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constexpr) -> Words:
-    """Each lane's next 64 symbols, and the reader after them."""
-    symbols: Words = ()
-    for _ in tl.static_range(16):
-        symbols += (reader[0],)
-    for _row in tl.range(8, loop_unroll_factor=8 if ARCH > 0 else 1):
-        left, reader = _read_four(table, reader, last, ARCH)
-        right, reader = _read_four(table, reader, last, ARCH)
-        symbols = next_row(symbols, left, right)
-    return symbols, reader

@@ -22,9 +22,9 @@ ONES, LOWS, TOPS = tl.constexpr(0x01010101), tl.constexpr(0x7F7F7F7F), tl.conste
 
 
 @triton.jit
-def next_row(words: Words, left: tl.tensor, right: tl.tensor) -> Words:
-    """Drops the first row of 16 words and appends one. It lets a loop over rows stay a loop."""
-    return words[1:8] + (left,) + words[9:] + (right,)
+def next_row(words: Words) -> Words:
+    """Moves the first row of 16 words to the end, which lets a loop over rows stay a loop."""
+    return words[1:8] + words[:1] + words[9:] + words[8:9]
 
 
 @triton.jit

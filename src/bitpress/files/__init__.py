@@ -1,0 +1,1 @@
+"""Checkpoints on disk. Reading an index needs neither torch nor a compiler."""

@@ -1,0 +1,86 @@
+"""Cuts data into pieces, and codes one piece."""
+
+import os
+import struct
+from collections.abc import Iterator
+from math import prod
+from typing import BinaryIO
+
+import numpy as np
+import torch
+
+from bitpress._core.errors import CorruptDataError
+from bitpress._core.memory import Bytes, copy_bytes
+from bitpress.files import safetensors_header as st
+from bitpress.files.index import ALIGNMENT, PIECE_BYTES, Piece, checksum
+from bitpress.lossless import backends
+from bitpress.lossless.container import write_stream
+from bitpress.lossless.dense.layout import BAND, FLOAT_BANDS, choose_fold
+from bitpress.lossless.jobs import make_job, plan_for
+from bitpress.lossless.levels import LEVELS
+from bitpress.lossless.ops import compress
+
+
+def read_exactly(file: BinaryIO, offset: int, target: Bytes) -> bool:
+    """Fills `target`, or returns False at the file's end. Several threads may read one file."""
+    while target.size and (count := os.preadv(file.fileno(), [target.data], offset)):
+        offset, target = offset + count, target[count:]
+    return not target.size
+
+
+def cut(tensor: st.Tensor | None, size: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each piece. Cuts fall between whole groups of folded blocks."""
+    group = st.coding_dtype(tensor)[1] * BAND * FLOAT_BANDS * choose_fold(tensor.shape if tensor else ())
+    step = PIECE_BYTES // group * group
+    return ((start, min(step, size - start)) for start in range(0, size, step))
+
+
+def _with_channels(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Gives a piece its tensor's last dimensions, from which the dense level learns the channels."""
+    for kept in (2, 1):
+        if kept < len(shape) and len(values) % prod(shape[-kept:]) == 0:
+            return values.view(-1, *shape[-kept:])
+    return values
+
+
+def _padded(size: int) -> Bytes:
+    stored = np.empty(size + -size % ALIGNMENT, np.uint8)
+    stored[size:] = 0
+    return stored
+
+
+def encode(data: torch.Tensor, tensor: st.Tensor | None, level: str) -> tuple[Piece, Bytes]:
+    """Compresses flat bytes on their own device, if that makes them smaller."""
+    size, values = data.numel(), data.view(getattr(torch, st.coding_dtype(tensor)[0]))
+    compressed = (
+        compress(_with_channels(values, tensor.shape if tensor else ()), level) if size >= BAND else None
+    )
+    if compressed is not None and compressed.nbytes + ALIGNMENT <= size:
+        coding, stored = level, _padded(compressed.nbytes)
+        write_stream(compressed._parts, stored[: compressed.nbytes])
+    else:
+        coding, stored = "plain", _padded(size)
+        copy_bytes(torch.from_numpy(stored[:size]), data)
+    plain_checksum = checksum(data.numpy().data) if data.is_cpu else None
+    return Piece(coding, size, stored.size, checksum(stored.data), plain_checksum), stored
+
+
+def check(piece: Piece, tensor: st.Tensor | None, stored: Bytes) -> None:
+    """Requires a piece's bytes as they were written, and a stream of the kind that the index promises."""
+    if checksum(stored.data) != piece.checksum:
+        raise CorruptDataError("its checksum does not match")
+    if piece.coding != "plain":
+        dtype, value_size = st.coding_dtype(tensor)
+        layout = LEVELS[piece.coding].plan(dtype, value_size, (piece.size // value_size,))
+        size, tag = struct.unpack_from("<qq", stored.data)
+        if tag != layout.tag or not layout.fixed <= size <= piece.stored:
+            raise CorruptDataError("its stream contradicts the index")
+
+
+def decode(piece: Piece, tensor: st.Tensor | None, stored: torch.Tensor, out: torch.Tensor) -> None:
+    """Fills flat bytes from a checked piece on the same device. Does not wait for a GPU."""
+    if piece.coding == "plain":
+        copy_bytes(out, stored[: piece.size])
+    else:
+        values = out.view(getattr(torch, st.coding_dtype(tensor)[0]))
+        backends.decoder(make_job(plan_for(values, piece.coding), values, stored))()

@@ -1,0 +1,195 @@
+"""Reads tensors from an archive, with the habits of safetensors."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+import torch
+
+from bitpress._core.checks import usable_device
+from bitpress._core.memory import clone_bytes, empty
+from bitpress._core.threads import map_ahead
+from bitpress.files import safetensors_header as st
+from bitpress.files.archive import Archive, Place
+from bitpress.files.gpu_load import Load, load_to_gpu
+from bitpress.files.index import Member, Part
+
+Device = torch.device | str | int
+
+
+class TensorFile:
+    """The tensors of an archive, from `open_file`. Only `get_tensor` and slices read more than the index."""
+
+    def __init__(self, path: str | os.PathLike[str], device: Device, member: str | None) -> None:
+        self._device, self._archive = usable_device(device), Archive(path)
+        self._tensors: dict[str, tuple[Member, Part, st.Tensor]] = {}
+        try:
+            self._members = _choose(self._archive, member)
+            for file in self._members:
+                for part in file.parts:
+                    if part.tensor:
+                        self._add(file, part, part.tensor)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._archive.file.close()
+
+    def keys(self) -> list[str]:
+        """The tensors' names, sorted."""
+        return sorted(self._tensors)
+
+    def metadata(self) -> dict[str, str] | None:
+        """What was saved with the tensors; for shards, that of all of them."""
+        found = [member.metadata for member in self._members if member.metadata is not None]
+        return {key: value for metadata in found for key, value in metadata.items()} if found else None
+
+    def get_shape(self, name: str) -> torch.Size:
+        tensor = self._find(name)[2]
+        if tensor.dtype != "F4":
+            return torch.Size(tensor.shape)
+        if tensor.shape[-1] % 2:
+            raise ValueError(
+                f"tensor {name!r} has rows of an odd number of 4-bit values, which torch cannot hold"
+            )
+        return torch.Size((*tensor.shape[:-1], tensor.shape[-1] // 2))  # torch counts pairs
+
+    def get_dtype(self, name: str) -> torch.dtype:
+        stored = self._find(name)[2].dtype
+        dtype = getattr(torch, st.DTYPES.get(stored, (None,))[0] or "", None)
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"tensor {name!r} has dtype {stored!r}, which torch lacks")
+        return dtype
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        return self._get_tensors([name])[name]
+
+    def get_slice(self, name: str) -> "TensorSlice":
+        """The tensor, to be indexed. A slice of the first dimension reads only the pieces that it needs."""
+        self._find(name)
+        return TensorSlice(self, name)
+
+    def _add(self, member: Member, part: Part, tensor: st.Tensor) -> None:
+        if tensor.name in self._tensors:
+            files = f"{self._tensors[tensor.name][0].name!r} and {member.name!r}"
+            raise ValueError(f"{self._archive.path}: {files} both hold {tensor.name!r}; choose with member=")
+        self._tensors[tensor.name] = member, part, tensor
+
+    def _find(self, name: str) -> tuple[Member, Part, st.Tensor]:
+        if name not in self._tensors:
+            raise KeyError(f"{self._archive.path} has no tensor {name!r}")
+        return self._tensors[name]
+
+    def _get_tensors(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        tensors, loads = {}, []
+        for name in names:
+            tensors[name] = x = empty(self.get_shape(name), self.get_dtype(name), self._device)
+            member, part, _ = self._find(name)
+            outs = (
+                x.view(-1).view(torch.uint8).split([piece.size for piece in part.pieces])
+                if part.pieces
+                else ()
+            )
+            loads += [(Place(member, part, piece), out) for piece, out in zip(part.pieces, outs, strict=True)]
+        self._load(loads)
+        return tensors
+
+    def _get_bytes(self, name: str, start: int, stop: int) -> torch.Tensor:
+        member, part, _ = self._find(name)
+        needed, skipped, end = [], 0, 0
+        for piece in part.pieces:
+            end += piece.size
+            if end <= start:
+                skipped = end
+            elif end - piece.size < stop:
+                needed.append(piece)
+        data = empty(sum(piece.size for piece in needed), torch.uint8, self._device)
+        self._load(
+            [
+                (Place(member, part, piece), out)
+                for piece, out in zip(needed, data.split([p.size for p in needed]), strict=True)
+            ]
+        )
+        return clone_bytes(data[start - skipped : stop - skipped], self._device)
+
+    def _load(self, loads: list[Load]) -> None:
+        if self._archive.file.closed:
+            raise ValueError(f"{self._archive.path} has been closed")
+        if self._device.type == "cuda":
+            load_to_gpu(self._archive, loads, self._device)
+        else:
+            with map_ahead(lambda load: self._archive.decode(*load), loads) as results:
+                for _ in results:
+                    pass
+
+
+class TensorSlice:
+    """What `TensorFile.get_slice` returns."""
+
+    def __init__(self, file: TensorFile, name: str) -> None:
+        self._file, self._name = file, name
+
+    def get_shape(self) -> list[int]:
+        return list(self._file._find(self._name)[2].shape)
+
+    def get_dtype(self) -> str:
+        """safetensors' name for it, such as "BF16"."""
+        return self._file._find(self._name)[2].dtype
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        shape, dtype = self._file.get_shape(self._name), self._file.get_dtype(self._name)
+        first, *others = key if isinstance(key, tuple) and key else (key,)
+        rows = range(shape[0])[first] if isinstance(first, slice) and shape.numel() and shape else range(0)
+        if not rows or rows.step < 0:
+            return self._file.get_tensor(self._name)[key].contiguous()
+        row_bytes = shape[1:].numel() * dtype.itemsize
+        data = self._file._get_bytes(self._name, rows[0] * row_bytes, (rows[-1] + 1) * row_bytes)
+        return data.view(dtype).view(-1, *shape[1:])[slice(None, None, rows.step), *others].contiguous()
+
+
+def _choose(archive: Archive, wanted: str | None) -> list[Member]:
+    """The safetensors files that `wanted` names: one, or those directly in a folder."""
+    by_folder: dict[str, list[Member]] = {}
+    for member in archive.index.members:
+        if member.name == wanted or (archive.index.folders is None and wanted is None):
+            return [member]
+        if st.is_named_so(member.name):
+            by_folder.setdefault(str(PurePosixPath(member.name).parent), []).append(member)
+    folder = (
+        next(iter(by_folder)) if wanted is None and len(by_folder) == 1 else str(PurePosixPath(wanted or "."))
+    )
+    if folder not in by_folder:
+        raise ValueError(
+            f"{archive.path} has tensors in {sorted(by_folder)}; name a folder or file with member="
+        )
+    return by_folder[folder]
+
+
+def open_file(
+    path: str | os.PathLike[str], device: Device = "cpu", *, member: str | None = None
+) -> TensorFile:
+    """Opens an archive from `save_file` or `bitpress pack`, to read tensors one by one. Use it in `with`.
+
+    The shards of a packed folder appear as one file. If tensors lie in several subfolders,
+    `member` names the subfolder or the file to read.
+    """
+    return TensorFile(path, device, member)
+
+
+def load_file(
+    path: str | os.PathLike[str], device: Device = "cpu", *, member: str | None = None
+) -> dict[str, torch.Tensor]:
+    """All tensors of an archive; see `open_file`. They travel to a GPU compressed, and are decoded there.
+
+    Raises `CorruptDataError`, naming the tensor, if the archive is damaged.
+    """
+    with open_file(path, device, member=member) as file:
+        return file._get_tensors(file._tensors)

@@ -1,0 +1,130 @@
+"""Finds what `pack` is to pack: a file, a folder, or a model on the Hugging Face Hub."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from bitpress.files import safetensors_header as st
+from bitpress.files.index import MAGIC, check_counts
+
+# Hub repositories often hold the same weights again in these formats.
+OTHER_WEIGHTS = [
+    f"*.{suffix}"
+    for suffix in [
+        "bin",
+        "pt",
+        "pth",
+        "ckpt",
+        "pkl",
+        "h5",
+        "msgpack",
+        "ot",
+        "onnx",
+        "onnx_data",
+        "gguf",
+        "tflite",
+    ]
+]
+
+
+class SourceFile(NamedTuple):
+    name: str
+    path: Path
+    status: os.stat_result
+    spans: list[st.Span]
+    metadata: dict[str, str] | None
+    copy_of: int | None  # an earlier file that this one is a link to
+
+
+class Source(NamedTuple):
+    files: list[SourceFile]
+    folders: list[str] | None  # None for a single file
+
+
+def find(source: str) -> Source:
+    path = Path(source)
+    if not os.path.lexists(source):
+        return _scan_folder(_download(source), OTHER_WEIGHTS)
+    if path.is_dir():
+        return _scan_folder(path, [])
+    return Source(_read_headers([(path.name, path, _status(path), True)]), None)
+
+
+def _download(name: str) -> Path:
+    looks_local = not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or st.is_named_so(name)
+    if looks_local or ("/" in name and Path(name).parent.exists()):
+        raise FileNotFoundError(errno.ENOENT, "no such file or folder", name)
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, ignore_patterns=OTHER_WEIGHTS))
+    except Exception as error:  # the hub's client passes on the errors of several libraries
+        reason = " ".join(str(error).split())[:200]
+        raise ValueError(
+            f"{name!r} is no file or folder here, and the hub did not supply it: {reason}"
+        ) from None
+
+
+def _status(path: Path) -> os.stat_result:
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, "is a broken symbolic link", str(path))
+    status = path.stat()
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise ValueError(f"{path} is a device, pipe or socket, which cannot be packed")
+    return status
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path, os.stat_result]]:
+    real = folder.resolve()
+    if any(parent.is_relative_to(real) for parent in above):
+        raise ValueError(f"{folder} is a symbolic link to a folder that contains it")
+    for path in sorted(folder.iterdir()):
+        yield prefix + path.name, path, _status(path)
+        if path.is_dir():
+            yield from _walk(path, f"{prefix}{path.name}/", (*above, real))
+
+
+def _scan_folder(folder: Path, ignored: list[str]) -> Source:
+    files, folders = [], []
+    for name, path, status in _walk(folder, "", ()):
+        if stat.S_ISDIR(status.st_mode):
+            folders.append(name)
+        elif not any(fnmatch(name, pattern) for pattern in ignored):
+            files.append((name, path, status, st.is_named_so(name)))
+        check_counts(len(files) + len(folders), 0)
+    if not any(has_tensors for *_, has_tensors in files):
+        raise ValueError(f"{folder} holds no .safetensors file; bitpress never opens pickled checkpoints")
+    # Of several names for one file, as in a Hugging Face cache, the one that shows its tensors comes first.
+    return Source(_read_headers(sorted(files, key=lambda file: not file[3])), folders)
+
+
+def _read_headers(found: list[tuple[str, Path, os.stat_result, bool]]) -> list[SourceFile]:
+    files: list[SourceFile] = []
+    first_names: dict[Path, int] = {}
+    tensors = 0
+    for name, path, status, has_tensors in found:
+        first = first_names.setdefault(path.resolve(), len(files))
+        if first < len(files):
+            files.append(SourceFile(name, path, status, [], None, first))
+            continue
+        spans, metadata = _read_header(path) if has_tensors else ([st.Span(None, 0, status.st_size)], None)
+        tensors += sum(span.tensor is not None for span in spans)
+        check_counts(0, tensors)
+        files.append(SourceFile(name, path, status, spans, metadata, None))
+    return files
+
+
+def _read_header(path: Path) -> tuple[list[st.Span], dict[str, str] | None]:
+    with path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            raise ValueError(f"{path} is packed already")
+        file.seek(0)
+        try:
+            return st.read(file)
+        except ValueError as error:
+            raise ValueError(f"{path} is not a safetensors file: {error}") from None
