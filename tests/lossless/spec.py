@@ -120,7 +120,7 @@ def _dense_run(items, adjustments, size, codes):
     bits = "".join(lanes) + "0" * (-lengths.sum() % 128)
     coded = b"".join(((lengths - shortest) >> 8 * k).astype(np.uint8).tobytes() for k in range(width))
     coded += b"".join(struct.pack("<I", int(bits[at : at + 32], 2)) for at in range(0, len(bits), 32))
-    if len(coded) < (varying >> top).bit_count() * items.size // 8:
+    if len(coded) < (varying >> top).bit_count() * items.size // 8 and (size == 1 or len(bits) <= 8 * 14336):
         varying, constant = varying % 2**top, constant % 2**top
     else:
         coded, width, shortest = b"", 0, 0

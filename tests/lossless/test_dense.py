@@ -23,6 +23,13 @@ def test_channels_in_folded_blocks(device, dtype):
     check_level(keys(74, 4, 128).to(dtype).to(device), "dense")
 
 
+@pytest.mark.parametrize("octaves", [15, 16])
+def test_codes_at_the_most_that_a_block_holds(device, octaves):
+    exponents = torch.randint(110, 110 + octaves, (16384,), dtype=torch.int16)
+    x = (random_bits(16384, torch.int16) & ~0x7F80 | exponents << 7).view(torch.bfloat16)
+    assert ratio(x.to(device)) > 1.1
+
+
 def test_lanes_of_very_different_lengths(device):
     x = torch.randint(4, (64, 256), dtype=torch.uint8)
     x[:, 8:24] = random_bits(64 * 16, torch.uint8).view(64, 16)
@@ -94,11 +101,12 @@ def test_scales_and_masks_shrink():
     assert ratio(scales > 2) > 7
 
 
-def test_large_inputs_are_measured_and_need_no_scratch(device, monkeypatch):
-    tensors = [torch.randn(count).bfloat16().to(device) for count in (5000, 9, 2048)]
+@pytest.mark.gpu
+def test_large_batches_are_measured_first(monkeypatch):
+    tensors = [torch.randn(count).bfloat16().cuda() for count in (50000, 9, 2048)]
     expected = [bp.compress(x, "dense").to_bytes() for x in tensors]
     monkeypatch.setattr(ops, "_SMALL_SCRATCH", 0)
-    monkeypatch.delattr(ops, "clone_each")
+    monkeypatch.delattr(torch, "_foreach_copy_")
     assert [c.to_bytes() for c in bp.compress_batch(tensors, "dense")] == expected
 
 

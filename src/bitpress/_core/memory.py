@@ -6,7 +6,7 @@ that has used them.
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ Bytes = NDArray[np.uint8]
 CPU = torch.device("cpu")
 
 _HUGE_PAGE = 2 << 20
+_SLAB = 32 << 20
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = ctypes.CDLL(None) if _MADV_HUGEPAGE else None
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
@@ -47,10 +48,25 @@ def blank_bytes(size: int) -> tuple[bytes, Bytes]:
 
 
 def borrow(data: Bytes) -> torch.Tensor:
-    """A tensor on the memory of `data`, which may be read-only and must outlive it."""
+    """A tensor on the memory of `data`, which may be read-only."""
     if not data.size:
         return torch.empty(0, dtype=torch.uint8, device=CPU)
-    return torch.frombuffer((ctypes.c_uint8 * data.size).from_address(data.ctypes.data), dtype=torch.uint8)
+    view = (ctypes.c_uint8 * data.size).from_address(data.ctypes.data)
+    view.owner = data  # type: ignore[attr-defined]
+    return torch.frombuffer(view, dtype=torch.uint8)
+
+
+def empty_bytes(sizes: Sequence[int], device: torch.device) -> Iterator[torch.Tensor]:
+    """Flat tensors. On the CPU small ones share huge pages, which are freed with the last of them."""
+    slab, used, left = np.empty(0, np.uint8), 0, sum(size + 64 for size in sizes if size < 2 * _HUGE_PAGE)
+    for size in sizes:
+        if device.type != "cpu" or not 0 < size < 2 * _HUGE_PAGE:
+            yield empty(size, torch.uint8, device)
+            continue
+        if used + size > slab.size:
+            slab, used = empty(min(left, _SLAB), torch.uint8, CPU).numpy(), 0
+        yield torch.from_numpy(slab[used : used + size])
+        used, left = used + size + -size % 64, left - size - 64
 
 
 def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -66,12 +82,3 @@ def clone_bytes(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     if source.is_cuda:
         return source.to(device, copy=True)
     return copy_bytes(empty(source.numel(), torch.uint8, device), source)
-
-
-def clone_each(sources: list[torch.Tensor]) -> list[torch.Tensor]:
-    """`clone_bytes` for many tensors on one device, in few launches."""
-    if sources[0].is_cpu:
-        return [clone_bytes(source, CPU) for source in sources]
-    clones = [torch.empty_like(source) for source in sources]
-    torch._foreach_copy_(clones, sources)
-    return clones

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from bitpress._core.errors import CorruptDataError
-from bitpress._core.memory import Bytes, copy_bytes
+from bitpress._core.memory import Bytes, copy_bytes, empty
 from bitpress.files import safetensors_header as st
 from bitpress.files.index import ALIGNMENT, PIECE_BYTES, Piece, checksum
 from bitpress.lossless import backends
-from bitpress.lossless.container import write_stream
+from bitpress.lossless.buffers import read_size
+from bitpress.lossless.container import Parts, write_stream
 from bitpress.lossless.dense.layout import BAND, FLOAT_BANDS, choose_fold
 from bitpress.lossless.jobs import make_job, plan_for
 from bitpress.lossless.levels import LEVELS
-from bitpress.lossless.ops import compress
 
 
 def read_exactly(file: BinaryIO, offset: int, target: Bytes) -> bool:
@@ -43,6 +43,14 @@ def _with_channels(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor
     return values
 
 
+def _compress(values: torch.Tensor, level: str) -> Parts:
+    """Leaves the stream untrimmed, since it is about to be copied."""
+    plan = plan_for(values, level)
+    buffer, fixed = empty(plan.layout.bound, torch.uint8, values.device), plan.layout.fixed
+    backends.encoder(make_job(plan, values, buffer))()
+    return Parts(level, values.dtype, values.shape, buffer[:fixed], buffer[fixed : read_size(buffer)])
+
+
 def _padded(size: int) -> Bytes:
     stored = np.empty(size + -size % ALIGNMENT, np.uint8)
     stored[size:] = 0
@@ -52,12 +60,10 @@ def _padded(size: int) -> Bytes:
 def encode(data: torch.Tensor, tensor: st.Tensor | None, level: str) -> tuple[Piece, Bytes]:
     """Compresses flat bytes on their own device, if that makes them smaller."""
     size, values = data.numel(), data.view(getattr(torch, st.coding_dtype(tensor)[0]))
-    compressed = (
-        compress(_with_channels(values, tensor.shape if tensor else ()), level) if size >= BAND else None
-    )
-    if compressed is not None and compressed.nbytes + ALIGNMENT <= size:
-        coding, stored = level, _padded(compressed.nbytes)
-        write_stream(compressed._parts, stored[: compressed.nbytes])
+    parts = _compress(_with_channels(values, tensor.shape if tensor else ()), level) if size >= BAND else None
+    if parts and (length := len(parts.fixed) + len(parts.runs)) + ALIGNMENT <= size:
+        coding, stored = level, _padded(length)
+        write_stream(parts, stored[:length])
     else:
         coding, stored = "plain", _padded(size)
         copy_bytes(torch.from_numpy(stored[:size]), data)

@@ -1,19 +1,19 @@
 """Reads tensors from an archive, with the habits of safetensors."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 import torch
 
 from bitpress._core.checks import usable_device
-from bitpress._core.memory import clone_bytes, empty
+from bitpress._core.memory import clone_bytes, empty, empty_bytes
 from bitpress._core.threads import map_ahead
 from bitpress.files import safetensors_header as st
 from bitpress.files.archive import Archive, Place
 from bitpress.files.gpu_load import Load, load_to_gpu
-from bitpress.files.index import Member, Part
+from bitpress.files.index import Member, Part, Piece
 
 Device = torch.device | str | int
 
@@ -88,17 +88,13 @@ class TensorFile:
             raise KeyError(f"{self._archive.path} has no tensor {name!r}")
         return self._tensors[name]
 
-    def _get_tensors(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    def _get_tensors(self, names: Collection[str]) -> dict[str, torch.Tensor]:
         tensors, loads = {}, []
-        for name in names:
-            tensors[name] = x = empty(self.get_shape(name), self.get_dtype(name), self._device)
+        memory = empty_bytes([self._find(name)[1].size for name in names], self._device)
+        for name, data in zip(names, memory, strict=True):
             member, part, _ = self._find(name)
-            outs = (
-                x.view(-1).view(torch.uint8).split([piece.size for piece in part.pieces])
-                if part.pieces
-                else ()
-            )
-            loads += [(Place(member, part, piece), out) for piece, out in zip(part.pieces, outs, strict=True)]
+            tensors[name] = data.view(self.get_dtype(name)).view(self.get_shape(name))
+            loads += _loads(member, part, part.pieces, data)
         self._load(loads)
         return tensors
 
@@ -112,12 +108,7 @@ class TensorFile:
             elif end - piece.size < stop:
                 needed.append(piece)
         data = empty(sum(piece.size for piece in needed), torch.uint8, self._device)
-        self._load(
-            [
-                (Place(member, part, piece), out)
-                for piece, out in zip(needed, data.split([p.size for p in needed]), strict=True)
-            ]
-        )
+        self._load(_loads(member, part, needed, data))
         return clone_bytes(data[start - skipped : stop - skipped], self._device)
 
     def _load(self, loads: list[Load]) -> None:
@@ -153,6 +144,11 @@ class TensorSlice:
         row_bytes = shape[1:].numel() * dtype.itemsize
         data = self._file._get_bytes(self._name, rows[0] * row_bytes, (rows[-1] + 1) * row_bytes)
         return data.view(dtype).view(-1, *shape[1:])[slice(None, None, rows.step), *others].contiguous()
+
+
+def _loads(member: Member, part: Part, pieces: list[Piece], data: torch.Tensor) -> list[Load]:
+    outs = [data] if len(pieces) < 2 else data.split([piece.size for piece in pieces])
+    return [(Place(member, part, piece), out) for piece, out in zip(pieces, outs, strict=False)]
 
 
 def _choose(archive: Archive, wanted: str | None) -> list[Member]:

@@ -28,7 +28,6 @@ class Table:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
-        self.owners: list[torch.Tensor] = []  # of other memory that the jobs point to
         self.level, self.device, self.variant = jobs[0].plan.level, jobs[0].device, jobs[0].variant
         self.rows = np.array([job.fields + job.plan.walk.steps for job in jobs], np.int64)
         # For each step, the number of each job's first program, and then the number of programs.
@@ -104,6 +103,11 @@ def encoder(job: Job) -> Callable[[], None]:
     if not uses_triton(job.device):
         return CpuTable([job]).encode
     return _single_launch(job, job.plan.level.gpu.ENCODE, job.plan.layout.steps)
+
+
+def encode_all(jobs: Sequence[Job]) -> None:
+    for encode in [encoder(jobs[0])] if len(jobs) == 1 else [table.encode for table in make_tables(jobs)]:
+        encode()
 
 
 def decoder(job: Job) -> Callable[[], None]:

@@ -79,13 +79,14 @@ class Compressed:
     @classmethod
     @outside_graphs
     def from_bytes(cls, blob: "Buffer", device: torch.device | str | int = "cpu") -> Self:
-        """Reads what `to_bytes` wrote, from any bytes-like object, of which it keeps no reference.
+        """Reads what `to_bytes` wrote, from any bytes-like object. Only `bytes` is kept, not copied.
 
         Raises `CorruptDataError` if the data is damaged, cut short or of an unknown version.
         """
         device, data = usable_device(device), np.frombuffer(memoryview(blob), np.uint8)
         try:
-            return cls(_copied(parse(data), device))
+            shared = type(blob) is bytes and device.type == "cpu"
+            return cls(parse(data) if shared else _copied(parse(data), device))
         except CorruptDataError as error:
             message = str(error)
         # Frames in a traceback would keep `blob` exported, and a memory map from being closed.

@@ -28,7 +28,7 @@ class Job(NamedTuple):
     fields: tuple[int, ...]  # see stream.py
     variant: tuple[int, ...]
     device: torch.device
-    owners: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # keeps the addresses in `fields` valid
+    owners: tuple[torch.Tensor, ...]  # keeps the addresses in `fields` valid
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -77,6 +77,6 @@ def make_job(
         start + layout.fields,
         plan.variants[not values % plan.alignment],
         x.device,
-        (x, fixed, runs),
+        (x, fixed) if runs is None else (x, fixed, runs),
     )
     return tuple.__new__(Job, job)  # in a third of the time of Job(...)

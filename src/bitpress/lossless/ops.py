@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
 from bitpress._core.checks import check_output, resolved
 from bitpress._core.graphs import outside_graphs, refuse_capture
-from bitpress._core.memory import clone_bytes, clone_each, empty
+from bitpress._core.memory import empty
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import read_size
 from bitpress.lossless.compressed import Compressed
@@ -30,15 +31,14 @@ def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
     refuse_capture(x, "compress()", "use compress_into()")
     plan, device = plan_for(x, level), x.device
     layout = plan.layout
-    if _measures_first([plan]):
+    if x.is_cpu or _measures_first([plan]):
         return _compress_together([x], level)[0]
-    fixed, scratch = (
-        empty(layout.fixed, torch.uint8, device),
-        empty(layout.spare + layout.workspace, torch.uint8, device),
-    )
+    # The same in fewer steps, for which a GPU would wait.
+    fixed = empty(layout.fixed, torch.uint8, device)
+    scratch = empty(layout.spare + layout.workspace, torch.uint8, device)
     backends.encoder(make_job(plan, x, fixed, scratch, scratch.data_ptr() + layout.spare))()
     used = read_size(fixed) - layout.fixed if layout.spare else 0
-    return Compressed(Parts(level, x.dtype, x.shape, fixed, clone_bytes(scratch[:used], device)))
+    return Compressed(Parts(level, x.dtype, x.shape, fixed, scratch[:used].clone()))
 
 
 @outside_graphs
@@ -95,24 +95,29 @@ def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compress
         """Returns the bytes that each tensor's runs need, whether or not they had room."""
         workspaces = accumulate((plan.layout.workspace for plan in plans), initial=workspace.data_ptr())
         jobs = list(map(make_job, plans, tensors, fixed, rooms, workspaces))
-        for table in backends.make_tables(jobs):
-            table.owners.append(workspace)
-            table.encode()
-        if device.type == "cpu":
+        backends.encode_all([job._replace(owners=(*job.owners, workspace)) for job in jobs])
+        if device.type == "cpu" or len(fixed) == 1:
             sizes = list(map(read_size, fixed))
         else:
             sizes = torch.cat([part[:8] for part in fixed]).view(torch.int64).tolist()
         return [size - plan.layout.fixed for size, plan in zip(sizes, plans, strict=True)]
 
-    if _measures_first(plans):
+    spares = [plan.layout.spare for plan in plans]
+    if device.type == "cpu":  # where memory that was never touched is free, and can be given back
+        rooms = [np.empty(spare, np.uint8) for spare in spares]
+        for room, size in zip(rooms, encode(list(map(torch.from_numpy, rooms))), strict=True):
+            room.resize(size, refcheck=False)
+        runs = list(map(torch.from_numpy, rooms))
+    elif _measures_first(plans):
         needed = encode([workspace[:0]] * len(plans))
         runs = [empty(size, torch.uint8, device) for size in needed]
         if encode(runs) != needed:
             raise RuntimeError("a tensor changed while it was being compressed")
     else:
-        spares = [plan.layout.spare for plan in plans]
         scratch = empty(sum(spares), torch.uint8, device).split(spares)
-        runs = clone_each([room[:size] for room, size in zip(scratch, encode(scratch), strict=True)])
+        used = [room[:size] for room, size in zip(scratch, encode(scratch), strict=True)]
+        runs = list(map(torch.empty_like, used))
+        torch._foreach_copy_(runs, used)
     return [
         Compressed(Parts(level, x.dtype, x.shape, *stream))
         for x, *stream in zip(tensors, fixed, runs, strict=True)

@@ -27,6 +27,11 @@ def most_bands(item: int) -> int:
     return layout.BYTE_BANDS if item == 1 else layout.FLOAT_BANDS
 
 
+@triton.constexpr_function
+def most_code_bytes(item: int) -> int:
+    return layout.BYTE_CODE_BYTES if item == 1 else layout.FLOAT_CODE_BYTES
+
+
 @triton.jit
 def count_blocks(job: Words, ITEM: tl.constexpr) -> tl.tensor:
     BANDS: tl.constexpr = most_bands(ITEM)

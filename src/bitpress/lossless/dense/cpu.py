@@ -32,11 +32,13 @@ from bitpress.lossless.dense.cpu_symbols import (
 from bitpress.lossless.dense.layout import (
     BAND,
     BYTE_BANDS,
+    BYTE_CODE_BYTES,
     COLUMN_PLANES,
     COLUMNS,
     ENTRY,
     FIELDS,
     FLOAT_BANDS,
+    FLOAT_CODE_BYTES,
     FOLD,
     FOLD_AT,
     GOLDEN,
@@ -57,6 +59,11 @@ _STARTS, _WRITTEN = _POSITIONS + 8, 2 * MOST_SYMBOLS + 64
 @inlined
 def _most_bands(item: int) -> int:
     return BYTE_BANDS if item == 1 else FLOAT_BANDS
+
+
+@inlined
+def _most_code_bytes(item: int) -> int:
+    return BYTE_CODE_BYTES if item == 1 else FLOAT_CODE_BYTES
 
 
 @inlined
@@ -218,7 +225,8 @@ def _encode_block(job: Row, block: int, item: int, bits: int) -> None:
             ends[lane] -= ends[lane - 1]
             shortest, longest = min(shortest, ends[lane]), max(longest, ends[lane])
         width = 1 if longest - shortest < 256 else 2
-        if width * LANES + code_bytes < popcount(varying >> top) * COLUMNS * bands:
+        pays = width * LANES + code_bytes < popcount(varying >> top) * COLUMNS * bands
+        if pays and code_bytes <= _most_code_bytes(item):
             varying, constant = varying & (1 << top) - 1, constant & (1 << top) - 1
         else:
             width = code_bytes = shortest = 0
@@ -227,8 +235,6 @@ def _encode_block(job: Row, block: int, item: int, bits: int) -> None:
     length = lengths_at + width * LANES + code_bytes
 
     offset = fetch_add(job[STREAM], length) - job[FIXED]
-    if offset + length > job[ROOM]:  # without room, a pass only finds the size
-        return
     entry, run = pointer(job[STREAM] + INDEX_AT + block * ENTRY, np.int64), job[RUNS] + offset
     entry[0], entry[1] = offset << 12 | length >> 4, constant << 32 | varying
     entry[2] = shortest << 32 | width << 16 | adjusted << 8 | low
@@ -254,7 +260,7 @@ def _check_block(job: Row, block: int, item: int, entry: tuple[int, int, int], s
     adjusted, width, shortest = (entry[2] >> 8) & 255, (entry[2] >> 16) & 0xFFFF, (entry[2] >> 32) & 0xFFFF
     lengths_at = popcount(varying) * COLUMNS * _bands(job, block, item) + popcount(adjusted) * LANES
     code_bytes = length - lengths_at - width * LANES
-    if offset + length > job[ROOM] or width > 2 or not 0 <= code_bytes <= _most_bands(item) * BAND:
+    if offset + length > job[ROOM] or width > 2 or not 0 <= code_bytes <= _most_code_bytes(item):
         return -1
     if varying >> 8 * (item - (width > 0)) or adjusted >> (COLUMN_PLANES if item > 1 else 0):
         return -1

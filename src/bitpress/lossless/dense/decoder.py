@@ -13,7 +13,6 @@ from bitpress._core.device import (
 )
 from bitpress.lossless.dense import huffman
 from bitpress.lossless.dense.blocks import (
-    BAND,
     COLUMN_PLANES,
     COLUMNS,
     ENTRY,
@@ -26,7 +25,7 @@ from bitpress.lossless.dense.blocks import (
     count_blocks,
     count_ones,
     locate,
-    most_bands,
+    most_code_bytes,
 )
 from bitpress.lossless.dense.symbols import (
     ONES,
@@ -130,7 +129,6 @@ def _decode_block(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    BANDS: tl.constexpr = most_bands(ITEM)
     lane = tl.arange(0, LANES)
     entry = pointer(job[STREAM] + INDEX_AT + block * ENTRY, tl.uint64)
     place, masks, details = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -145,9 +143,8 @@ def _decode_block(
     band_bytes = count_ones(varying, ARCH) * COLUMNS
     lengths_at = band_bytes * bands + count_ones(adjusted, ARCH) * LANES
     code_bytes = length - lengths_at - width * LANES
-    sound &= (
-        (offset + length <= job[ROOM]) & (width <= 2) & (code_bytes <= (BANDS * BAND)) & (code_bytes >= width)
-    )
+    sound &= (offset + length <= job[ROOM]) & (width <= 2)
+    sound &= (code_bytes >= width) & (code_bytes <= most_code_bytes(ITEM))
     # What cannot be decoded comes out as all ones, which is NaN.
     varying, constant = tl.where(sound, varying, 0), tl.where(sound, constant, 0xFFFFFFFF)
     low, adjusted, width = tl.where(sound, low, 0), tl.where(sound, adjusted, 0), tl.where(sound, width, 0)
@@ -155,8 +152,8 @@ def _decode_block(
 
     words = run + lengths_at + width * LANES
     if ARCH > 0:
-        codes, words = words, shared.allocate(BANDS * BAND)
-        for part in tl.static_range(0, (BANDS * BAND), 16 * LANES):
+        codes, words = words, shared.allocate(most_code_bytes(ITEM))
+        for part in tl.static_range(0, most_code_bytes(ITEM), 16 * LANES):
             shared.fetch_16(
                 words + part + 16 * lane,
                 codes + part + 16 * lane,

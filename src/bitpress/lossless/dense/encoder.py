@@ -35,6 +35,7 @@ from bitpress.lossless.dense.blocks import (
     count_ones,
     locate,
     most_bands,
+    most_code_bytes,
 )
 from bitpress.lossless.dense.symbols import (
     ONES,
@@ -171,6 +172,7 @@ def _encode_block(
     total, shortest = tl.sum(lane_bits), tl.min(lane_bits)
     width, code_bytes = tl.where(tl.max(lane_bits) - shortest < 256, 1, 2), (total + 127) // 128 * 16
     coded = width * LANES + code_bytes < count_ones(varying >> (8 * ITEM - 8), ARCH) * COLUMNS * bands
+    coded &= code_bytes <= most_code_bytes(ITEM)
     if coded:
         varying &= (1 << (8 * ITEM - 8)) - 1
         constant &= (1 << (8 * ITEM - 8)) - 1
@@ -200,13 +202,13 @@ def _encode_block(
         if coded:
             codes = run + lengths_at + width * LANES
             # Scattered words are slow to store, so on CUDA they gather in shared memory first.
-            words = shared.allocate(BANDS * BAND) if ARCH > 0 else codes
+            words = shared.allocate(most_code_bytes(ITEM)) if ARCH > 0 else codes
             padding = 4 * (total // 32 + thread)
             shared.store(words + padding, tl.zeros(thread.shape, tl.uint32), padding < code_bytes, ARCH)
             huffman.write_band(table, by_byte[ITEM - 1], words, start, inside, ARCH)
             if ARCH > 0:
                 tl.debug_barrier()
-                for part in tl.static_range(0, (BANDS * BAND), 16 * BANDS * LANES):
+                for part in tl.static_range(0, most_code_bytes(ITEM), 16 * BANDS * LANES):
                     at = part + 16 * thread
                     shared.send_16(words + at, codes + at, at < code_bytes)
 

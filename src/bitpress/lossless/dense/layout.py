@@ -26,6 +26,8 @@ LONGEST = 11  # bits of a code. A symbol that has none takes eight ones and then
 ESCAPED = 16
 CODE_SPACE = (1 << LONGEST) - (1 << LONGEST - 8)
 MAX_FOLD = 16
+# The most bytes of codes in a block. At seven bits a float, twelve decoders fit in an H100's shared memory.
+FLOAT_CODE_BYTES, BYTE_CODE_BYTES = FLOAT_BANDS * BAND * 7 // 8, BYTE_BANDS * BAND
 
 # Levels are in eighths of an octave. The symbols' 32 exponents start this many octaves below one.
 DROP = 25
