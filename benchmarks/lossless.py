@@ -132,7 +132,7 @@ def gpu_cases():
     """Data, size, timer, and a pattern for the contestants' names."""
     yield "KV", GIB, harness.queued, r"copy|serving|compress\(|nvCOMP"
     for data in ("weights", "KV as fp16", "KV as fp32", "KV, half zeros", "random bits"):
-        yield data, GIB, harness.queued, "serving|nvCOMP"
+        yield data, GIB, harness.queued, "serving|nvCOMP, densest"
     for data in ("weights as FP8", "weights as INT8", "weights as INT4"):
         yield data, GIB, harness.queued, "dense, serving|nvCOMP, densest"
     for data in ("KV, odd length and address", "KV, heads and tokens swapped"):

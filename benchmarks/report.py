@@ -35,13 +35,13 @@ def markdown(head, lines, numbers):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, rule, *lines])
 
 
-def codec_table(rows, unit):
+def codec_table(rows, unit, ways=("encode", "decode")):
     lines, previous = [], None
     for row in rows:
         case = f"{row['data']}, {size_text(row['bytes'])}" + (
             f", {row['method']}" if row["method"] != "queued" else ""
         )
-        figures = [row[f"{way}_us"] if unit == "µs" else speed(row, way) for way in ("encode", "decode")]
+        figures = [row[f"{way}_us"] if unit == "µs" else speed(row, way) for way in ways]
         lines.append(
             [
                 case if case != previous else "",
@@ -51,7 +51,20 @@ def codec_table(rows, unit):
             ]
         )
         previous = case
-    return markdown(["input", "codec", "ratio", f"encode, {unit}", f"decode, {unit}"], lines, 3)
+    return markdown(["input", "codec", "ratio", *(f"{way}, {unit}" for way in ways)], lines, 1 + len(ways))
+
+
+def command_table(rows):
+    lines = [
+        [
+            size_text(row["bytes"]),
+            f"`{row['command']}`",
+            number_text(row["seconds"]),
+            f"{row['peak_mb']:,.0f}",
+        ]
+        for row in rows
+    ]
+    return markdown(["file", "command", "seconds", "peak memory, MB"], lines, 2)
 
 
 def setup(results):
@@ -62,11 +75,15 @@ def setup(results):
 
 def page():
     gpu, cpu = load("lossless-cuda"), load("lossless-cpu")
+    files = load("files-cpu")["rows"]
     return Template((Path(__file__).parent / "template.md").read_text("utf-8")).substitute(
         gpu=setup(gpu),
         cpu=setup(cpu),
         gpu_large=codec_table([row for row in gpu["rows"] if row["method"] == "queued"], "GB/s"),
         gpu_small=codec_table([row for row in gpu["rows"] if row["method"] != "queued"], "µs"),
+        files_cpu=codec_table([row for row in files if "codec" in row], "GB/s"),
+        files_gpu=codec_table(load("files-cuda")["rows"], "GB/s", ("decode",)),
+        commands=command_table([row for row in files if "command" in row]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 
@@ -105,7 +122,7 @@ def draw_chart(path):
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     for axes, device in zip(figure.subplots(1, 2), ("cuda", "cpu"), strict=True):
         hardware, rows = largest_kv(device)
         for shift, way, colour in [(-0.2, "encode", "#1f6fb2"), (0.2, "decode", "#e8a33d")]:

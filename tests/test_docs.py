@@ -14,7 +14,7 @@ def test_the_benchmark_page_shows_the_saved_results():
     assert (ROOT / "README.md").read_text("utf-8") == report.readme()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lossless.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/lossless.md", "docs/checkpoints.md"])
 def test_python_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
