@@ -17,7 +17,7 @@ import torch
 S = TypeVar("S")
 T = TypeVar("T")
 
-_MOST_AHEAD = 32
+_MOST_MAPPING = 24  # threads; with what each holds, this bounds the memory of a map
 _state = threading.local()
 
 _pool: ThreadPoolExecutor
@@ -63,23 +63,28 @@ def spread(work: Callable[[int, int], T], total: int, grain: int) -> list[T]:
 
 @contextmanager
 def map_ahead(work: Callable[[S], T], items: Iterable[S]) -> Iterator[Iterator[T]]:
-    """`map`, with an item in work for each thread. No work goes on after the block has ended."""
-    ahead, pending = min(_threads(), _MOST_AHEAD), deque[Future[T]]()
+    """`map` on torch's thread count, a few items ahead. No work goes on after the block has ended."""
+    threads, pending = min(_threads(), _MOST_MAPPING), deque[Future[T]]()
+    turns = threading.Semaphore(threads)
+
+    def take_turn(item: S) -> T:
+        with turns:
+            return work(item)
 
     def results() -> Iterator[T]:
         for item in items:
-            if len(pending) < ahead:
-                pending.append(_submit(work, item))
+            if len(pending) < 3 * threads:  # so that one slow item does not leave the others idle
+                pending.append(_submit(take_turn, item))
                 continue
             result = pending[0].result()
             pending.popleft()
-            pending.append(_submit(work, item))
+            pending.append(_submit(take_turn, item))
             yield result
         while pending:
             yield pending[0].result()
             pending.popleft()
 
-    alone = ahead == 1 or (isinstance(items, list) and len(items) == 1)
+    alone = threads == 1 or (isinstance(items, list) and len(items) == 1)
     try:
         yield map(work, items) if alone else results()
     finally:
