@@ -132,6 +132,7 @@ def _decode_block(
     lane = tl.arange(0, LANES)
     entry = pointer(job[STREAM] + INDEX_AT + block * ENTRY, tl.uint64)
     place, masks, details = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    code = huffman.read_code(job[STREAM], ARCH)
     fold = tl.load(pointer(job[STREAM] + FOLD_AT, tl.uint8)).to(tl.int32)
     sound = has_tag(job) & (fold >= 1) & (fold <= MAX_FOLD)
     first, pitch, bands = locate(job, block, tl.where(sound, fold, 1), ITEM)
@@ -169,7 +170,7 @@ def _decode_block(
         left |= ((eight & 15) * 0x00204081 & ONES) << k
         right |= ((eight >> 4) * 0x00204081 & ONES) << k
     terms = (column_terms(low, left, EXPONENT), column_terms(low, right, EXPONENT))
-    table = huffman.open_decoder_table(job[STREAM], ARCH)
+    table = huffman.open_decoder_table(code, ARCH)
     if ARCH > 0:
         shared.wait_for_fetches()
     last = words + (code_bytes - 4)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import shared
-from bitpress._core.access import load
+from bitpress._core.access import load_words
 from bitpress._core.device import (
     Words,
     funnel_left,
@@ -188,23 +188,33 @@ def write_band(
 
 
 @triton.jit
-def open_decoder_table(stream: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def read_code(stream: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """The counts of lengths as two int64, and for each lane eight of the listed symbols."""
+    counts, lane = pointer(stream + COUNTS_AT, tl.int64), tl.arange(0, LANES)
+    return (tl.load(counts), tl.load(counts + 1)), load_words(
+        stream + SYMBOLS_AT + 8 * lane, lane >= 0, 2, ARCH
+    )
+
+
+@triton.jit
+def open_decoder_table(code: Words, ARCH: tl.constexpr) -> tl.tensor:
     """The entry for each value of the next LONGEST bits. Any bytes describe some table.
 
     On CUDA it lies in shared memory, and a barrier must follow. Elsewhere it is a tensor.
     """
     table = shared.allocate(2 * SLOTS) if ARCH > 0 else tl.full((SLOTS,), ESCAPE_ENTRY, tl.uint32)
+    counts, listed = code
     rank, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for length in tl.static_range(1, LONGEST + 1):
-        count = tl.load(pointer(stream + (COUNTS_AT + length - 1), tl.uint8)).to(tl.int32)
+        count = (counts[(length - 1) // 8] >> ((length - 1) % 8 * 8)).to(tl.int32) & 255
         stop = tl.minimum(start + (count << (LONGEST - length)), SLOTS)
         if ARCH > 0:
-            _fill_slots(table, stream, rank, start, stop, length, ARCH)
+            _fill_slots(table, listed, rank, start, stop, length)
         else:
             slots = tl.arange(0, SLOTS)
             table = tl.where(
                 (slots >= start) & (slots < stop),
-                _decoder_entries(stream, rank, slots - start, length, ARCH),
+                _decoder_entries(listed, rank, slots - start, length),
                 table,
             )
         rank, start = rank + count, stop
@@ -220,19 +230,13 @@ def open_decoder_table(stream: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fill_slots(
-    table: tl.tensor,
-    stream: tl.tensor,
-    rank: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    LENGTH: tl.constexpr,
-    ARCH: tl.constexpr,
+    table: tl.tensor, listed: Words, rank: tl.tensor, start: tl.tensor, stop: tl.tensor, LENGTH: tl.constexpr
 ) -> None:
     WIDTH: tl.constexpr = 8 if LONGEST - LENGTH >= 3 else 1  # slots that a lane fills at once
     at = start
     while at < stop:
         slots = at + WIDTH * tl.arange(0, LANES)
-        entries = _decoder_entries(stream, rank, slots - start, LENGTH, ARCH)
+        entries = _decoder_entries(listed, rank, slots - start, LENGTH)
         if WIDTH == 8:
             shared.fill_16(table + 2 * slots, entries * 0x10001, slots < stop)
         else:
@@ -241,11 +245,10 @@ def _fill_slots(
 
 
 @triton.jit
-def _decoder_entries(
-    stream: tl.tensor, rank: tl.tensor, slots: tl.tensor, LENGTH: tl.constexpr, ARCH: tl.constexpr
-) -> tl.tensor:
+def _decoder_entries(listed: Words, rank: tl.tensor, slots: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
     ranks = (rank + (slots >> (LONGEST - LENGTH))) & 255
-    return load(stream + SYMBOLS_AT + ranks, ranks >= 0, 1, ARCH) << 8 | LENGTH
+    four = tl.where(ranks & 4 == 0, tl.gather(listed[0], ranks >> 3, 0), tl.gather(listed[1], ranks >> 3, 0))
+    return ((four >> (ranks % 4 * 8).to(tl.uint32)) & 255) << 8 | LENGTH
 
 
 @triton.jit
