@@ -45,6 +45,7 @@ def model(tmp_path, tensors):
     safetensors.torch.save_file({"weight": torch.ones(3)}, folder / "vae/model.safetensors")
     (folder / "config.json").write_bytes(b'\xef\xbb\xbf{"a": 1}\r\n' * 500)
     (folder / ".empty").touch()
+    (folder / "vae").chmod(0o700)
     (folder / "._model.safetensors").write_bytes(b"\0\5\26\7")
     (folder / "training_args.bin").write_bytes(b"\x80\x02cos\nabort\n)R.")
     (folder / "run é.sh").touch(0o755)
@@ -55,9 +56,8 @@ def test_a_file_comes_back_byte_for_byte(tmp_path, plain, tensors, level):
     before = plain.read_bytes()
     assert "ratio 1." in run("pack", plain, tmp_path / "a.bp", "--level", level)
     assert "intact" in run("verify", tmp_path / "a.bp")
-    (tmp_path / "out").mkdir()
     run("unpack", tmp_path / "a.bp", tmp_path / "b")
-    run("unpack", tmp_path / "a.bp", tmp_path / "out")
+    run("unpack", tmp_path / "a.bp", f"{tmp_path}/out/")
     assert (
         (tmp_path / "b").read_bytes()
         == (tmp_path / "out" / plain.name).read_bytes()
@@ -101,6 +101,7 @@ def test_a_folder_comes_back_whole(tmp_path, model, tensors):
     run("pack", model, tmp_path / "a.bp")
     run("unpack", tmp_path / "a.bp", tmp_path / "out")
     assert contents(tmp_path / "out") == contents(model) == before
+    assert (tmp_path / "out/vae").stat().st_mode & 0o777 == 0o700
     assert os.access(tmp_path / "out/run é.sh", os.X_OK)
     assert_all_same(bp.load_file(tmp_path / "a.bp"), tensors)
     for member in ("vae", "vae/", "vae/model.safetensors"):
@@ -141,24 +142,30 @@ def test_links_are_packed_as_what_they_point_to_and_once(tmp_path, hub, plain, t
         assert_all_same(bp.load_file(tmp_path / f"{number}.bp"), tensors)
 
 
-def test_a_hub_name(tmp_path, hub):
-    environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
-    code = """
-        import sys
-        from bitpress.cli import app
-        for name in ("org/name", "org/other"):
-            try:
-                app(["pack", name, sys.argv[1], "--force"])
-            except SystemExit as ended:
-                print(ended.code)
-    """
-    assert "\n0\nerror: 'org/other' is no file or folder here" in run_python(
-        code, tmp_path / "a.bp", **environment
-    )
-    assert [f["name"] for f in json.loads(run("info", tmp_path / "a.bp", "--json"))["files"]] == [
-        "model.safetensors",
-        "config.json",
-    ]
+@pytest.fixture
+def offline(tmp_path, hub, monkeypatch):
+    """The snapshot of org/name, in a cache that is all the hub's client may use."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return hub[1]
+
+
+def test_a_hub_name(tmp_path, offline):
+    (offline / "head").mkdir()
+    for name in ("config.json", "pytorch_model.bin"):
+        (offline / "head" / name).write_text("{}")
+    run("pack", "org/name", tmp_path / "a.bp")
+    names = {file["name"] for file in json.loads(run("info", tmp_path / "a.bp", "--json"))["files"]}
+    assert names == {"model.safetensors", "config.json", "head/config.json", "head/pytorch_model.bin"}
+    assert "'org/other' is no file or folder here" in fails("pack", "org/other", tmp_path / "b.bp")
+
+
+def test_a_download_that_lacks_a_shard(tmp_path, offline):
+    shards = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
+    (offline / "model.safetensors.index.json").write_text(json.dumps(shards))
+    assert "lacks second.safetensors" in fails("pack", "org/name", tmp_path / "a.bp")
 
 
 def test_info(tmp_path, plain, tensors):
@@ -265,13 +272,14 @@ def test_a_damaged_archive_leaves_no_output(tmp_path, model):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.bp", "model"]
 
 
-@pytest.mark.parametrize("mishap", ["full", signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize("mishap", ["full", signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=str)
 def test_a_full_disk_or_a_kill_leaves_nothing_that_looks_whole(tmp_path, model, mishap):
     run("pack", model, tmp_path / "a.bp")
     run("verify", tmp_path / "a.bp")  # compiles here, where the cache can be written
     code = """
         import contextlib, os, resource, signal, sys
         import bitpress.cli, bitpress.files.restore, bitpress.files.writer
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         mishap, model, archive, out = sys.argv[1:]
 
         @contextlib.contextmanager

@@ -64,14 +64,16 @@ def test_any_cut_or_addition_is_caught(tmp_path, good):
             bp.open_file(tmp_path / "a")
 
 
-@pytest.mark.parametrize("name", ["../out", "/tmp/out", "a/../../out", "a//b", "", ".", "a\0", 7, "weights"])
+@pytest.mark.parametrize(
+    "name", ["../out", "/tmp/out", "a/../../out", "a//b", "", ".", "a\0", 7, "weights", "a/" * 100 + "a"]
+)
 @pytest.mark.parametrize("where", ["files", "folders"])
 def test_names_cannot_leave_the_target(tmp_path, good, name, where):
     front, entry = forge.split(good)
     if where == "files":
         entry["files"][1]["name"] = name
     else:
-        entry["folders"].append(name)
+        entry["folders"][name if isinstance(name, str) and name != "weights" else "config.json"] = 0o755
     (tmp_path / "a").write_bytes(forge.join(front, entry))
     with pytest.raises(bp.CorruptDataError, match="name"):
         unpack(tmp_path / "a", tmp_path / "target")
@@ -85,6 +87,15 @@ def test_a_forged_size_is_refused_before_any_allocation(tmp_path, good):
     (tmp_path / "a").write_bytes(forge.join(front, entry))
     with pytest.raises(bp.CorruptDataError, match="index is invalid"):
         bp.load_file(tmp_path / "a")
+
+
+@pytest.mark.parametrize("parts", [[{"pieces": []}], 2 * [{"pieces": [["plain", 1, 16, 0, 0]]}]])
+def test_parts_cannot_be_multiplied_for_nothing(tmp_path, good, parts):
+    front, entry = forge.split(good)
+    entry["files"][1]["parts"] = parts
+    (tmp_path / "a").write_bytes(forge.join(front, entry))
+    with pytest.raises(bp.CorruptDataError, match="part"):
+        bp.open_file(tmp_path / "a")
 
 
 def test_limits_of_the_index(tmp_path, good, monkeypatch):

@@ -123,11 +123,15 @@ def test_slices(tmp_path, place):
             (..., 2),
         ]:
             assert_same(view[key], x[key])
+            assert view[key].untyped_storage().nbytes() == x[key].nbytes
     data = bytearray(path.read_bytes())
     data[1000] ^= 1
     path.write_bytes(data)
     with bp.open_file(path, place) as file:
         assert_same(file.get_slice("x")[2000:], x[2000:])
+        assert_same(file.get_slice("x")[-1, 5:], x[-1, 5:])
+        with pytest.raises(IndexError, match="out of range"):
+            file.get_slice("x")[3000]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, tensors, metadata, error, me
     with pytest.raises(error, match=message):
         bp.save_file(tensors, tmp_path / "a", metadata)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_archive_cannot_take_the_name_of_plain_weights(plain, tensors):
+    with pytest.raises(ValueError, match="plain weights"):
+        bp.save_file(tensors, plain)
+    assert_all_same(safetensors.torch.load_file(plain), tensors)
 
 
 @pytest.mark.gpu

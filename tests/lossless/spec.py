@@ -112,7 +112,7 @@ def _to_symbols(items, level, e):
 def _dense_run(items, adjustments, size, codes):
     """A block's run, and what its index entry says of it."""
     top = 8 * size - 8
-    constant = int(np.bitwise_and.reduce(items, axis=None))
+    constant = int(np.bitwise_and.reduce(items, axis=None)) if items.size else 0
     varying = int(np.bitwise_or.reduce(items, axis=None)) ^ constant
     lanes = ["".join(codes[s] for s in (items[:, c : c + 8] >> top).ravel()) for c in range(0, 256, 8)]
     lengths = np.array(list(map(len, lanes)))
@@ -162,10 +162,12 @@ def encode_dense(data, dtype, shape):
             for turn in range(fold)
         ]
         blocks += [rows[at : at + height] for at in range(folded, len(rows), height)]
+        kept = [b.reshape(-1, 2048).any(1) for b in blocks]
+        blocks = [b[bands.repeat(8)] for b, bands in zip(blocks, kept, strict=True)]
         blocks = [_to_symbols(b, level, e) if e else (b.astype(int), 0, np.zeros(256, int)) for b in blocks]
 
         counts = np.zeros(256, int)
-        for k in range(min(len(blocks), max(4, len(blocks) // 8), 64)):
+        for k in range(min(len(blocks), max(4, len(blocks) // 8) if e else 64, 64)):
             found = np.bincount(
                 blocks[k * 40503 % 65536 * len(blocks) >> 16][0].ravel() >> 8 * size - 8, minlength=256
             )
@@ -179,10 +181,10 @@ def encode_dense(data, dtype, shape):
         front = bytes(int((lengths == k).sum()) for k in range(1, 12)) + struct.pack(
             "<BI256s", fold, level, bytes(ranked)
         )
-        for block, low, adjustments in blocks:
+        for (block, low, adjustments), bands in zip(blocks, kept, strict=True):
             run, varying, constant, adjusted, width, shortest = _dense_run(block, adjustments, size, codes)
             front += struct.pack(
-                "<QIIBBHI",
+                "<QIIBBHHH",
                 len(runs) // 16 << 16 | len(run) // 16,
                 varying,
                 constant,
@@ -190,6 +192,7 @@ def encode_dense(data, dtype, shape):
                 adjusted,
                 width,
                 shortest,
+                sum(1 << k for k in np.flatnonzero(bands)),
             )
             runs += run
     front += data[items.nbytes :]

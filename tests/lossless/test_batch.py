@@ -55,6 +55,18 @@ def test_a_batch_follows_memory_that_moves(device):
         batch.decompress()
 
 
+def test_a_batch_follows_a_new_shape_at_the_same_address():
+    x = torch.randn(80, 80)
+    whole, buffer = x.view(-1), buffer_for(x)
+    batch = bp.Batch([x], [buffer])
+    x.t_()
+    batch.compress()
+    assert_same(bp.decompress(bp.Compressed.from_buffer(buffer, x.shape, x.dtype)), x)
+    x.data = whole[:100]
+    with pytest.raises(bp.CorruptDataError, match="100 values"):
+        batch.decompress()
+
+
 def test_like_tensors_share_one_launch(triton_device, monkeypatch):
     from bitpress._core import launch
 

@@ -71,6 +71,20 @@ def test_constant_runs_cost_almost_nothing(dtype):
     assert bp.compress(padded, "dense").nbytes < 1.02 * bp.compress(values, "dense").nbytes
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8], ids=str)
+def test_bands_of_zeros_among_others(device, dtype):
+    x = (keys(6, 8, 256) * 9).to(dtype)
+    x[[0, 2, 3, 5]] = 0
+    x[3, 7, 255] = 1
+    assert ratio(x.to(device)) > 1.8
+
+
+def test_padding_in_a_cache_or_matrix_costs_almost_nothing():
+    for x in (keys(8, 256, 64).bfloat16(), torch.randn(8, 256, 1024).bfloat16()):
+        x[:, 32:] = 0
+        assert ratio(x) > 10
+
+
 def _nibbles(weights):
     codes = (weights / weights.abs().amax(1, keepdim=True) * 7).round().add(8).to(torch.uint8)
     return codes[:, ::2] | codes[:, 1::2] << 4

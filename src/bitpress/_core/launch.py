@@ -5,6 +5,7 @@ last ARCH: the CUDA capability as in 90, or 0 on other hardware. Only the consta
 variant, so a new length never compiles anything.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from triton.compiler import ASTSource
 Arguments = tuple[tuple[int, ...], ...]
 Constants = tuple[int, ...]
 Size = int | Callable[[Constants], int]
+
+_compiling = threading.Lock()
 
 
 class Kernel:
@@ -47,9 +50,7 @@ class Kernel:
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.function, signature, values), target, options)
 
-    def load(
-        self, sample: Arguments, constants: Constants, device: int
-    ) -> Callable[[int, int, Arguments], None]:
+    def load(self, sample: Arguments, constants: Constants) -> Callable[[int, int, Arguments], None]:
         """Loads a variant on the current device, as a function of programs, stream and arguments."""
         compiled = self.compile(sample, constants, triton.runtime.driver.active.get_current_target())
         launcher = compiled.run  # loads the binary
@@ -59,7 +60,6 @@ class Kernel:
         def run(programs: int, stream: int, arguments: Arguments, _keep: Any = compiled) -> None:
             launcher(programs, 1, 1, stream, *middle, *arguments, *last)
 
-        self.loaded[device, constants] = run
         return run
 
 
@@ -73,5 +73,9 @@ def launch(
     stream, key = torch._C._cuda_getCurrentRawStream(device), (device, constants)
     for kernel, programs in zip(kernels, grids, strict=True):
         if programs:
-            (kernel.loaded.get(key) or kernel.load(arguments, constants, device))(programs, stream, arguments)
+            if key not in kernel.loaded:
+                with _compiling:  # threads that start together compile once
+                    if key not in kernel.loaded:
+                        kernel.loaded[key] = kernel.load(arguments, constants)
+            kernel.loaded[key](programs, stream, arguments)
     return None

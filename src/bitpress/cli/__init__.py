@@ -1,6 +1,7 @@
 """The `bitpress` command. Commands import torch only when they run."""
 
 import json
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +24,7 @@ class Level(StrEnum):
 
 
 ArchivePath = Annotated[Path, typer.Argument(help="An archive.", readable=False)]
-Force = Annotated[bool, typer.Option("--force", help="Replace what is at DST.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files of the same names. Other files stay.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -63,13 +64,14 @@ def pack(
     force: Force = False,
 ) -> None:
     """Compress a checkpoint into one archive, without loss."""
-    from bitpress.files import atomic, sources
+    from bitpress.files import atomic, index, sources
 
     with one_line_errors():
-        if dst.suffix.lower() == ".safetensors":
-            raise ValueError(f"{dst} would pass for plain weights; end the name in .bp")
+        index.check_name(dst)
         atomic.check_file_target(dst, force)
         source = sources.find(src)
+        if source.note:
+            print(printable(source.note), file=sys.stderr)
         from bitpress.files import writer
 
         with progress("packing", sum(span.size for file in source.files for span in file.spans)) as advance:
@@ -82,7 +84,7 @@ def pack(
 @app.command()
 def unpack(
     src: ArchivePath,
-    dst: Annotated[Path, typer.Argument(help="The file or folder to restore.", readable=False)],
+    dst: Annotated[str, typer.Argument(help="The file or folder to restore.")],
     force: Force = False,
 ) -> None:
     """Restore what was packed, byte for byte."""
@@ -90,9 +92,11 @@ def unpack(
     from bitpress.files.archive import Archive
 
     with one_line_errors(), (archive := Archive(src)).file:
-        total = sum(member.size for member in archive.index.members)
+        total, target = sum(archive.index.sizes()), Path(dst)
+        if dst.endswith("/") and archive.index.folders is None:
+            target.mkdir(exist_ok=True)
         with progress("unpacking", total) as advance:
-            written = restore.unpack(archive, dst, force, advance)
+            written = restore.unpack(archive, target, force, advance)
         print(f"{printable(str(written))}: {size_text(total)} restored")
 
 

@@ -24,8 +24,10 @@ def size_text(size: float) -> str:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Ends the command with a line on stderr. SIGTERM unwinds too, so partial output is removed."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """Ends the command with a line on stderr. Signals to stop unwind too, so partial output is removed."""
+    stops = [stop for stop in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(stop) == signal.SIG_DFL]
+    for stop in stops:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         yield
     except BrokenPipeError:
@@ -36,7 +38,8 @@ def one_line_errors() -> Iterator[None]:
             cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         raise SystemExit(f"error: {printable(cause)}") from None
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
 
 
 @contextmanager

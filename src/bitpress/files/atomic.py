@@ -87,6 +87,6 @@ def _move_into(source: Path, target: Path, replace: bool) -> None:
             )
     for path, goal in moves:
         if path.is_dir():
-            goal.mkdir(exist_ok=True)
+            goal.mkdir(path.stat().st_mode & 0o777, exist_ok=True)
         else:
             path.replace(goal)

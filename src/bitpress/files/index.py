@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +27,7 @@ PIECE_BYTES = 4 << 20  # of plain data; the unit of checksums, threads and memor
 MAX_INDEX_BYTES = 128 << 20
 MAX_TENSORS = 500_000
 MAX_FILES = 100_000
+MAX_DEPTH = 100
 _MAX_RATIO = 4096  # no stream reaches it, so a forged index cannot ask for much memory
 CODINGS = ("plain", "fast", "dense")
 
@@ -75,7 +77,13 @@ class Member:
 @dataclass(frozen=True, slots=True)
 class Index:
     members: list[Member]
-    folders: list[str] | None  # None for an archive of one file
+    folders: dict[str, int] | None  # each subfolder's mode; None for an archive of one file
+
+    def sizes(self) -> list[int]:
+        sizes: list[int] = []
+        for member in self.members:
+            sizes.append(member.size if member.copy_of is None else sizes[member.copy_of])
+        return sizes
 
     def originals(self) -> Iterator[Member]:
         return (member for member in self.members if member.copy_of is None)
@@ -85,6 +93,11 @@ def checksum(data: Any) -> int:
     digest = xxhash.xxh3_64()
     digest.update(data)  # unlike the one-shot functions, lets other threads run
     return digest.intdigest()
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() == ".safetensors":
+        raise ValueError(f"{path} would pass for plain weights; end the name in .bp")
 
 
 def check_counts(files: int, tensors: int) -> None:
@@ -169,6 +182,8 @@ def _number(value: Any, limit: int) -> int:
 def _path(name: Any) -> str:
     if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & set(name.split("/")):
         raise ValueError(f"the name {name!r:.200} is not a path inside the archive")
+    if name.count("/") >= MAX_DEPTH:
+        raise ValueError(f"the name {name!r:.200} is more than {MAX_DEPTH} levels deep")
     return name
 
 
@@ -183,12 +198,16 @@ class _Parser:
         self.offset, self.tensors = HEADER.size, 0
 
     def index(self, entry: Any, index_at: int) -> Index:
-        folders = None if entry["folders"] is None else list(map(_path, _list(entry["folders"])))
+        folders = entry["folders"]
+        if not isinstance(folders, dict | None):
+            raise TypeError("folders must map names to modes")
+        for name, mode in (folders or {}).items():
+            _path(name), _number(mode, 0o777)
         check_counts(len(_list(entry["files"])) + len(folders or ()), 0)
         members: list[Member] = []
         for file in entry["files"]:
             members.append(self.member(file, members))
-        names = [member.name for member in members] + (folders or [])
+        names = [member.name for member in members] + list(folders or ())
         if len(set(names)) < len(names):
             raise ValueError("two files have one name")
         if folders is None and (len(names) != 1 or "/" in names[0]):
@@ -203,6 +222,8 @@ class _Parser:
             number = _number(entry["copy_of"], len(earlier) - 1)
             return replace(earlier[number], name=name, mode=mode, copy_of=number)
         parts = list(map(self.part, _list(entry["parts"])))
+        if any(not a.tensor and not b.tensor for a, b in pairwise(parts)):
+            raise ValueError(f"{name!r} has two parts in a row that are no tensors")
         tensors = [part.tensor.name for part in parts if part.tensor]
         if len(set(tensors)) < len(tensors):
             raise ValueError(f"two tensors of {name!r} have one name")
@@ -211,6 +232,8 @@ class _Parser:
     def part(self, entry: Any) -> Part:
         part = Part(None, list(map(self.piece, _list(entry["pieces"]))))
         if "name" not in entry:
+            if not part.pieces:
+                raise ValueError("a part is empty")
             return part
         self.tensors += 1
         check_counts(0, self.tensors)

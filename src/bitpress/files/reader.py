@@ -73,7 +73,7 @@ class TensorFile:
         return self._get_tensors([name])[name]
 
     def get_slice(self, name: str) -> "TensorSlice":
-        """The tensor, to be indexed. A slice of the first dimension reads only the pieces that it needs."""
+        """The tensor, to be indexed. Indexing the first dimension reads only the pieces needed."""
         self._find(name)
         return TensorSlice(self, name)
 
@@ -138,12 +138,21 @@ class TensorSlice:
     def __getitem__(self, key: Any) -> torch.Tensor:
         shape, dtype = self._file.get_shape(self._name), self._file.get_dtype(self._name)
         first, *others = key if isinstance(key, tuple) and key else (key,)
-        rows = range(shape[0])[first] if isinstance(first, slice) and shape.numel() and shape else range(0)
-        if not rows or rows.step < 0:
-            return self._file.get_tensor(self._name)[key].contiguous()
-        row_bytes = shape[1:].numel() * dtype.itemsize
-        data = self._file._get_bytes(self._name, rows[0] * row_bytes, (rows[-1] + 1) * row_bytes)
-        return data.view(dtype).view(-1, *shape[1:])[slice(None, None, rows.step), *others].contiguous()
+        rows = range(0)
+        if shape and shape.numel() and type(first) is int:
+            if not -shape[0] <= first < shape[0]:
+                raise IndexError(f"index {first} is out of range for a first dimension of {shape[0]}")
+            rows, first = range(shape[0])[first:][:1], 0
+        elif shape and shape.numel() and isinstance(first, slice):
+            rows, first = range(shape[0])[first], slice(None, None, first.step)
+        if rows and rows.step > 0:
+            row_bytes = shape[1:].numel() * dtype.itemsize
+            data = self._file._get_bytes(self._name, rows[0] * row_bytes, (rows[-1] + 1) * row_bytes)
+            found = data.view(dtype).view(-1, *shape[1:])[first, *others]
+        else:
+            found = self._file.get_tensor(self._name)[key]
+        alone = found.is_contiguous() and found.nbytes == found.untyped_storage().nbytes()
+        return found if alone else found.clone(memory_format=torch.contiguous_format)
 
 
 def _loads(member: Member, part: Part, pieces: list[Piece], data: torch.Tensor) -> list[Load]:

@@ -1,6 +1,7 @@
 """Turns an archive back into its files, or only checks that it could."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -58,11 +59,16 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
             _restore(archive, members[0], out, advance)
         return goals[0]
     with atomic.new_folder(target, replace) as partial:
-        for name in folders:
-            _inside(partial, name).mkdir(parents=True, exist_ok=True)
+        for name, mode in sorted(folders.items()):
+            _inside(partial, name).mkdir(mode | 0o700)
         for member in members:
-            with atomic.durable_file(_inside(partial, member.name), member.mode) as out:
-                _restore(archive, member, out, advance)
+            with atomic.durable_file(_inside(partial, member.name), member.mode | 0o400) as out:
+                if member.copy_of is None:
+                    _restore(archive, member, out, advance)
+                    continue
+                with _inside(partial, members[member.copy_of].name).open("rb") as original:
+                    shutil.copyfileobj(original, out)
+                advance(out.tell())
     return target
 
 

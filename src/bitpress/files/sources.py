@@ -1,16 +1,17 @@
 """Finds what `pack` is to pack: a file, a folder, or a model on the Hugging Face Hub."""
 
 import errno
+import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from bitpress.files import safetensors_header as st
-from bitpress.files.index import MAGIC, check_counts
+from bitpress.files.index import MAGIC, MAX_DEPTH, check_counts
 
 # Hub repositories often hold the same weights again in these formats.
 OTHER_WEIGHTS = [
@@ -43,26 +44,49 @@ class SourceFile(NamedTuple):
 
 class Source(NamedTuple):
     files: list[SourceFile]
-    folders: list[str] | None  # None for a single file
+    folders: dict[str, int] | None  # each subfolder's mode; None for a single file
+    note: str = ""
 
 
 def find(source: str) -> Source:
     path = Path(source)
     if not os.path.lexists(source):
-        return _scan_folder(_download(source), OTHER_WEIGHTS)
+        return _from_hub(source)
     if path.is_dir():
-        return _scan_folder(path, [])
+        return _scan_folder(path, lambda _: True)
     return Source(_read_headers([(path.name, path, _status(path), True)]), None)
 
 
-def _download(name: str) -> Path:
+def _from_hub(name: str) -> Source:
+    folder = _download(name, ignore_patterns=OTHER_WEIGHTS)
+    # A subfolder that has a config but no safetensors needs its pickles.
+    bare = [path.parent for path in folder.rglob("config.json") if not any(path.parent.glob("*.safetensors"))]
+    needed = [f"{path.relative_to(folder).as_posix()}/*pytorch_model*.bin" for path in bare if path != folder]
+    if needed:
+        _download(name, allow_patterns=needed, revision=folder.name)
+
+    def wanted(file: str) -> bool:
+        return any(fnmatch(file, p) for p in needed) or not any(fnmatch(file, p) for p in OTHER_WEIGHTS)
+
+    # Offline, the hub's client hands over whatever an interrupted download has left.
+    for shard_list in folder.rglob("*.safetensors.index*.json"):
+        for shard in set(json.loads(shard_list.read_bytes()).get("weight_map", {}).values()):
+            if not (shard_list.parent / str(shard)).exists():
+                raise ValueError(f"the download of {name} lacks {shard}, which {shard_list.name} names")
+    note = (
+        "Leaving out any weights in other formats (.bin, .onnx, ...); to keep them, pack a downloaded folder."
+    )
+    return _scan_folder(folder, wanted)._replace(note=note)
+
+
+def _download(name: str, **choice: object) -> Path:
     looks_local = not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or st.is_named_so(name)
     if looks_local or ("/" in name and Path(name).parent.exists()):
         raise FileNotFoundError(errno.ENOENT, "no such file or folder", name)
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, ignore_patterns=OTHER_WEIGHTS))
+        return Path(huggingface_hub.snapshot_download(name, **choice))
     except Exception as error:  # the hub's client passes on the errors of several libraries
         reason = " ".join(str(error).split())[:200]
         raise ValueError(
@@ -83,18 +107,20 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[
     real = folder.resolve()
     if any(parent.is_relative_to(real) for parent in above):
         raise ValueError(f"{folder} is a symbolic link to a folder that contains it")
+    if len(above) >= MAX_DEPTH:
+        raise ValueError(f"{folder} is more than {MAX_DEPTH} levels deep")
     for path in sorted(folder.iterdir()):
         yield prefix + path.name, path, _status(path)
         if path.is_dir():
             yield from _walk(path, f"{prefix}{path.name}/", (*above, real))
 
 
-def _scan_folder(folder: Path, ignored: list[str]) -> Source:
-    files, folders = [], []
+def _scan_folder(folder: Path, wanted: Callable[[str], bool]) -> Source:
+    files, folders = [], {}
     for name, path, status in _walk(folder, "", ()):
         if stat.S_ISDIR(status.st_mode):
-            folders.append(name)
-        elif not any(fnmatch(name, pattern) for pattern in ignored):
+            folders[name] = status.st_mode & 0o777
+        elif wanted(name):
             files.append((name, path, status, st.is_named_so(name)))
         check_counts(len(files) + len(folders), 0)
     if not any(has_tensors for *_, has_tensors in files):
@@ -112,7 +138,11 @@ def _read_headers(found: list[tuple[str, Path, os.stat_result, bool]]) -> list[S
         if first < len(files):
             files.append(SourceFile(name, path, status, [], None, first))
             continue
-        spans, metadata = _read_header(path) if has_tensors else ([st.Span(None, 0, status.st_size)], None)
+        spans, metadata = (
+            _read_header(path)
+            if has_tensors
+            else ([st.Span(None, 0, status.st_size)] * (status.st_size > 0), None)
+        )
         tensors += sum(span.tensor is not None for span in spans)
         check_counts(0, tensors)
         files.append(SourceFile(name, path, status, spans, metadata, None))

@@ -15,7 +15,18 @@ from bitpress._core.memory import Bytes
 from bitpress._core.threads import map_ahead
 from bitpress.files import atomic, pieces
 from bitpress.files import safetensors_header as st
-from bitpress.files.index import HEADER, MAGIC, VERSION, Index, Member, Part, Piece, check_counts, write_index
+from bitpress.files.index import (
+    HEADER,
+    MAGIC,
+    VERSION,
+    Index,
+    Member,
+    Part,
+    Piece,
+    check_counts,
+    check_name,
+    write_index,
+)
 from bitpress.files.sources import Source, SourceFile
 from bitpress.lossless.jobs import dtype_name
 from bitpress.lossless.levels import find_level
@@ -97,6 +108,7 @@ def save_file(
     find_level(level)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, got {type(tensors).__name__}")
+    check_name(Path(path))
     check_counts(1, len(tensors))
     described = [(_describe(name, x), x) for name, x in tensors.items()]
     described.sort(key=lambda pair: -pair[1].element_size())  # wide first, so that each is aligned

@@ -1,6 +1,8 @@
 """The serving path for many tensors at once."""
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
@@ -11,6 +13,8 @@ from bitpress.lossless.backends import CpuTable, GpuTable, make_tables
 from bitpress.lossless.buffers import check_holds, check_pair, check_room
 from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
 
+_LAYOUT = attrgetter("shape", "dtype")
+
 
 class Batch:
     """Tensors paired with buffers, prepared once and then coded in one launch as often as needed.
@@ -18,7 +22,8 @@ class Batch:
     Each pair behaves as in `compress_into` and `decompress_into`. Tensors that differ in dtype,
     device or kind of strides take one launch for each kind. Preparing waits for the device;
     `compress` and `decompress` neither wait nor allocate, and can be captured in a CUDA graph,
-    which is valid while the batch lives. If a tensor's memory has moved, the next call prepares anew.
+    which is valid while the batch lives. If a tensor has moved or changed its shape, the next call
+    prepares anew.
     """
 
     _jobs: list[Job]
@@ -68,17 +73,22 @@ class Batch:
             table.decode()
         increment_version(self._tensors)
 
-    def _addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self._tensors + self._buffers))
+    def _views(self) -> list[Any]:
+        both = self._tensors + self._buffers
+        return [
+            *map(torch.Tensor.data_ptr, both),
+            *map(_LAYOUT, both),
+            *map(torch.Tensor.stride, self._tensors),
+        ]
 
     def _follow_moves(self) -> None:
-        # `share_memory_`, `resize_` and assigning to `.data` all move memory under the same tensor.
-        if self._addresses() != self._prepared_for:
+        # `share_memory_`, `resize_`, `t_` and assigning to `.data` all change what a tensor views.
+        if self._views() != self._prepared_for:
             self._prepare()
 
     def _prepare(self) -> None:
         self._fit_to_compress = self._fit_to_decompress = False
-        self._prepared_for: list[int] = []
+        self._prepared_for: list[Any] = []
         self._jobs = []
         spans = []  # device, start, stop, number of the buffer or -1
         for i, (x, buffer) in enumerate(zip(self._tensors, self._buffers, strict=True)):
@@ -93,7 +103,7 @@ class Batch:
             spans.append((x.get_device(), buffer.data_ptr(), buffer.data_ptr() + buffer.numel(), i))
         _check_apart(spans)
         self._tables = make_tables(self._jobs, blocking=True)
-        self._prepared_for = self._addresses()
+        self._prepared_for = self._views()
 
 
 def _check_apart(spans: list[tuple[int, int, int, int]]) -> None:

@@ -53,6 +53,7 @@ from bitpress.lossless.stream import COUNT, FIXED, HEAD, ROOM, RUNS, STREAM, TAG
 GRAIN = 8  # the fewest programs that repay waking another thread
 
 _SHEETS, _TOPS, _ROW_BYTES, _POSITIONS = 4 * SHEET, 2 * SHEET, 4 * COLUMNS, 8 * LANES
+_BAND_BYTES = 4 * BAND
 _STARTS, _WRITTEN = _POSITIONS + 8, 2 * MOST_SYMBOLS + 64
 
 
@@ -122,28 +123,34 @@ def _start(job: Row, item: int, bits: int) -> None:
 
 
 @part
-def _read_block(job: Row, block: int, item: int, bits: int, sheets: int, adjustments: int) -> int:
-    """Fills the sheets and the columns' adjustments, and returns the lowest base."""
-    (first, pitch), rows = _locate(job, block, job[FOLD], item), 8 * _bands(job, block, item)
-    tops, gathered, terms, walk = (
-        stack_bytes(_TOPS),
-        stack_bytes(_ROW_BYTES),
-        stack_bytes(TERMS),
-        job[FIELDS:],
-    )
-    for r in range(rows):
-        target = sheets + r * COLUMNS if item == 1 else tops + 2 * r * COLUMNS if item == 2 else gathered
-        move_items(job[VALUES], walk, item, first + r * pitch, COLUMNS, target, True)
-        if item == 4:
-            split_row(gathered, tops + 2 * r * COLUMNS, sheets + r * COLUMNS)
+def _read_block(job: Row, block: int, item: int, bits: int, sheets: int, adjustments: int) -> tuple[int, int]:
+    """Fills the sheets with the bands that are not all zeros, and the columns' adjustments.
+
+    Returns the lowest base, and a bit for each such band.
+    """
+    (first, pitch), walk, rows, kept = _locate(job, block, job[FOLD], item), job[FIELDS:], 0, 0
+    tops, gathered, terms = stack_bytes(_TOPS), stack_bytes(_BAND_BYTES), stack_bytes(TERMS)
+    for band in range(_bands(job, block, item)):
+        target = (
+            sheets + rows * COLUMNS if item == 1 else tops + 2 * rows * COLUMNS if item == 2 else gathered
+        )
+        for r in range(8):
+            number = first + (8 * band + r) * pitch
+            move_items(job[VALUES], walk, item, number, COLUMNS, target + r * COLUMNS * item, True)
+        if pointer(target, np.int64)[0] or _find_varying(target, BAND * item) != (0, 0):
+            for r in range(8 if item == 4 else 0):
+                split_row(
+                    gathered + 4 * r * COLUMNS, tops + 2 * (rows + r) * COLUMNS, sheets + (rows + r) * COLUMNS
+                )
+            rows, kept = rows + 8, kept | 1 << band
     if item == 1:
         fill(adjustments, 0, COLUMNS)
-        return 0
+        return 0, kept
     low = choose_bases(tops, rows // 8, pointer(job[STREAM] + LEVEL_AT, np.int32)[0], bits, adjustments)
     column_terms(low, adjustments, bits, terms)
     for r in range(rows):
         to_symbols(tops + 2 * r * COLUMNS, terms, bits, sheets + (item - 2) * SHEET + r * COLUMNS)
-    return low
+    return low, kept
 
 
 @part
@@ -154,14 +161,14 @@ def _find_varying(sheet: int, size: int) -> tuple[int, int]:
         some, every = some | words[i], every & words[i]
     for shift in (32, 16, 8):
         some, every = some | some >> shift, every & every >> shift
-    return (some ^ every) & 255, every & 255
+    return some & ~every & 255, some & every & 255
 
 
 @part
 def _sample(job: Row, number: int, item: int, bits: int) -> None:
     block, sheets = (number * GOLDEN & 0xFFFF) * _blocks(job, item) >> 16, stack_bytes(_SHEETS)
-    _read_block(job, block, item, bits, sheets, stack_bytes(COLUMNS))
-    sheet, size, tallies = sheets + (item - 1) * SHEET, _bands(job, block, item) * BAND, stack_bytes(2048)
+    _, kept = _read_block(job, block, item, bits, sheets, stack_bytes(COLUMNS))
+    sheet, size, tallies = sheets + (item - 1) * SHEET, popcount(kept) * BAND, stack_bytes(2048)
     if _find_varying(sheet, size)[0]:
         fill(tallies, 0, 2048)
         symbols, counts = pointer(sheet, np.uint8), pointer(tallies, np.uint16)
@@ -207,8 +214,9 @@ def _move_adjustments(adjustments: int, adjusted: int, at: int, encode: bool) ->
 
 @part
 def _encode_block(job: Row, block: int, item: int, bits: int) -> None:
-    sheets, adjustments, bands = stack_bytes(_SHEETS), stack_bytes(COLUMNS), _bands(job, block, item)
-    low = _read_block(job, block, item, bits, sheets, adjustments)
+    sheets, adjustments = stack_bytes(_SHEETS), stack_bytes(COLUMNS)
+    low, kept = _read_block(job, block, item, bits, sheets, adjustments)
+    bands = popcount(kept)
     varying = constant = 0
     for byte in range(item):
         some, others = _find_varying(sheets + byte * SHEET, bands * BAND)
@@ -237,7 +245,7 @@ def _encode_block(job: Row, block: int, item: int, bits: int) -> None:
     offset = fetch_add(job[STREAM], length) - job[FIXED]
     entry, run = pointer(job[STREAM] + INDEX_AT + block * ENTRY, np.int64), job[RUNS] + offset
     entry[0], entry[1] = offset << 12 | length >> 4, constant << 32 | varying
-    entry[2] = shortest << 32 | width << 16 | adjusted << 8 | low
+    entry[2] = kept << 48 | shortest << 32 | width << 16 | adjusted << 8 | low
     for band in range(bands):
         _move_planes(sheets + band * BAND, item, varying, constant, run + band * band_bytes, True)
     _move_adjustments(adjustments, adjusted, run + band_bytes * bands, True)
@@ -253,16 +261,23 @@ def _place(entry: int) -> tuple[int, int]:
     return 16 * ((entry >> 16) & (1 << 48) - 1), 16 * (entry & 0xFFFF)
 
 
+@inlined
+def _kept(entry: tuple[int, int, int]) -> int:
+    return (entry[2] >> 48) & 0xFFFF
+
+
 @part
 def _check_block(job: Row, block: int, item: int, entry: tuple[int, int, int], starts: int) -> int:
     """The bytes of a block's codes, or -1 if its parts do not add up. Notes where lanes start and end."""
     (offset, length), varying = _place(entry[0]), entry[1] & 0xFFFFFFFF
     adjusted, width, shortest = (entry[2] >> 8) & 255, (entry[2] >> 16) & 0xFFFF, (entry[2] >> 32) & 0xFFFF
-    lengths_at = popcount(varying) * COLUMNS * _bands(job, block, item) + popcount(adjusted) * LANES
+    lengths_at = popcount(varying) * COLUMNS * popcount(_kept(entry)) + popcount(adjusted) * LANES
     code_bytes = length - lengths_at - width * LANES
     if offset + length > job[ROOM] or width > 2 or not 0 <= code_bytes <= _most_code_bytes(item):
         return -1
     if varying >> 8 * (item - (width > 0)) or adjusted >> (COLUMN_PLANES if item > 1 else 0):
+        return -1
+    if _kept(entry) >> _bands(job, block, item):
         return -1
     lengths, positions = pointer(job[RUNS] + offset + lengths_at, np.uint8), pointer(starts, np.int64)
     positions[0] = 0
@@ -286,7 +301,8 @@ def _entry(job: Row, block: int) -> tuple[int, int, int]:
 def _decode_block(
     job: Row, block: int, fold: int, item: int, bits: int, table: int, reversed_end: int
 ) -> bool:
-    entry, starts, bands = _entry(job, block), stack_bytes(_STARTS), _bands(job, block, item)
+    entry, starts = _entry(job, block), stack_bytes(_STARTS)
+    bands = popcount(_kept(entry))
     code_bytes = _check_block(job, block, item, entry, starts)
     if code_bytes < 0:
         return False
@@ -306,8 +322,14 @@ def _decode_block(
 
     (first, pitch), in_place, walk = _locate(job, block, fold, item), _in_place(job, item), job[FIELDS:]
     short_codes = 8 * code_bytes < 6 * bands * BAND
-    for band in range(bands):
-        _move_planes(sheets, item - (code_bytes > 0), varying, entry[1] >> 32, run + band * band_bytes, False)
+    for band in range(_bands(job, block, item)):
+        if not (_kept(entry) >> band) & 1:
+            fill(staged, 0, _ROW_BYTES)
+            for r in range(8):
+                move_items(job[VALUES], walk, item, first + (8 * band + r) * pitch, COLUMNS, staged, False)
+            continue
+        _move_planes(sheets, item - (code_bytes > 0), varying, entry[1] >> 32, run, False)
+        run += band_bytes
         if code_bytes:
             huffman.read_band(table, reversed_end, positions, sheets + (item - 1) * SHEET, short_codes)
         for r in range(8):

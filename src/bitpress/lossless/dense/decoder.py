@@ -74,6 +74,34 @@ def _read_band_planes(
 
 
 @triton.jit
+def _take_band(first: tl.tensor, pitch: tl.tensor, bands: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """The first item of the lowest band in a mask, and the mask without it."""
+    others = bands & (bands - 1)
+    return first + count_ones((bands ^ others) - 1, ARCH) * 8 * pitch, others
+
+
+@triton.jit
+def _fill_zeros(
+    job: Words,
+    walk: Words,
+    first: tl.tensor,
+    pitch: tl.tensor,
+    bands: tl.tensor,
+    ITEM: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, LANES)
+    zeros: Words = ()
+    for _ in tl.static_range(2 * ITEM):
+        zeros += (tl.zeros((LANES,), tl.uint32),)
+    while bands != 0:
+        start, bands = _take_band(first, pitch, bands, ARCH)
+        for r in tl.range(8):
+            store_items(job, walk, start, r * pitch + lane * 8, zeros, lane >= 0, ITEM, VECTORS, ARCH)
+
+
+@triton.jit
 def _decode_bands(
     job: Words,
     walk: Words,
@@ -86,9 +114,10 @@ def _decode_bands(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Fills a block's rows from its planes and, unless `codes` is empty, its lanes."""
+    """Fills a block's kept bands from its planes and, unless `codes` is empty, its lanes."""
     IN_PLANES: tl.constexpr = ITEM - 1 if len(codes) > 0 else ITEM
-    first, pitch, bands = rows
+    first, pitch, kept = rows
+    bands = count_ones(kept, ARCH)
     lane, band = tl.arange(0, LANES), tl.full((), 0, tl.int32)
     reader = codes[1] if len(codes) > 0 else band
     coming = _read_band_planes(planes, band, bands, IN_PLANES, ARCH)
@@ -97,6 +126,7 @@ def _decode_bands(
         for byte in tl.static_range(IN_PLANES):
             by_byte += (transpose(coming[byte][:8], ARCH) + transpose(coming[byte][8:], ARCH),)
         coming = _read_band_planes(planes, band + 1, bands, IN_PLANES, ARCH)
+        start, kept = _take_band(first, pitch, kept, ARCH)
         for r in tl.range(8, loop_unroll_factor=8 if VECTORS and ARCH > 0 else 1):
             row: Words = ()
             for half in tl.static_range(2):
@@ -109,9 +139,7 @@ def _decode_bands(
                 row += regroup(
                     from_symbols(quad, terms[half], EXPONENT, ARCH) if EXPONENT > 0 else quad, False, ARCH
                 )
-            store_items(
-                job, walk, first + band * 8 * pitch, r * pitch + lane * 8, row, lane >= 0, ITEM, VECTORS, ARCH
-            )
+            store_items(job, walk, start, r * pitch + lane * 8, row, lane >= 0, ITEM, VECTORS, ARCH)
             later: Words = ()
             for byte in tl.static_range(IN_PLANES):
                 later += (next_row(by_byte[byte]),)
@@ -141,6 +169,9 @@ def _decode_block(
     varying, constant = masks.to(tl.uint32), (masks >> 32).to(tl.uint32)
     low, adjusted = details.to(tl.uint32) & 255, (details.to(tl.uint32) >> 8) & 255
     width, shortest = (details.to(tl.uint32) >> 16).to(tl.int32), ((details >> 32) & 0xFFFF).to(tl.int32)
+    every_band = ((1 << bands) - 1).to(tl.uint32)
+    kept = (details >> 48).to(tl.uint32) & every_band
+    bands = count_ones(kept, ARCH)
     band_bytes = count_ones(varying, ARCH) * COLUMNS
     lengths_at = band_bytes * bands + count_ones(adjusted, ARCH) * LANES
     code_bytes = length - lengths_at - width * LANES
@@ -149,6 +180,7 @@ def _decode_block(
     # What cannot be decoded comes out as all ones, which is NaN.
     varying, constant = tl.where(sound, varying, 0), tl.where(sound, constant, 0xFFFFFFFF)
     low, adjusted, width = tl.where(sound, low, 0), tl.where(sound, adjusted, 0), tl.where(sound, width, 0)
+    kept = tl.where(sound, kept, every_band)
     run, coded = job[RUNS] + offset, width > 0
 
     words = run + lengths_at + width * LANES
@@ -171,12 +203,13 @@ def _decode_block(
         right |= ((eight >> 4) * 0x00204081 & ONES) << k
     terms = (column_terms(low, left, EXPONENT), column_terms(low, right, EXPONENT))
     table = huffman.open_decoder_table(code, ARCH)
+    _fill_zeros(job, walk, first, pitch, every_band ^ kept, ITEM, VECTORS, ARCH)
     if ARCH > 0:
         shared.wait_for_fetches()
     last = words + (code_bytes - 4)
     reader = huffman.start_reading(words, last, tl.cumsum(lane_bits, 0) - lane_bits, coded, ARCH)
 
-    planes, rows = (run + lane * 8, band_bytes, varying, constant), (first, pitch, bands)
+    planes, rows = (run + lane * 8, band_bytes, varying, constant), (first, pitch, kept)
     if coded:  # outside the loop, so that other work fills the waits of the table's lookups
         _decode_bands(job, walk, rows, planes, terms, (table, reader, last), ITEM, EXPONENT, VECTORS, ARCH)
     else:

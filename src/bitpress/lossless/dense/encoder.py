@@ -61,6 +61,11 @@ from bitpress.lossless.device_jobs import (
 
 
 @triton.jit
+def _is_kept(kept: tl.tensor, band: tl.tensor) -> tl.tensor:
+    return (kept >> band.to(tl.uint32)) & 1 != 0
+
+
+@triton.jit
 def _read_block(
     job: Words,
     walk: Words,
@@ -70,7 +75,10 @@ def _read_block(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> Words:
-    """For each of an item's bytes the 16 words of symbols.py; then the bands, lowest base and adjustments."""
+    """For each of an item's bytes the 16 words of symbols.py; then `kept`, lowest base and adjustments.
+
+    `kept` has a bit for each band that is not all zeros.
+    """
     BANDS: tl.constexpr = most_bands(ITEM)
     first, pitch, bands = locate(job, block, job[FOLD].to(tl.int32), ITEM)
     thread = tl.arange(0, BANDS * LANES)
@@ -90,6 +98,10 @@ def _read_block(
                 ARCH,
             ),
         )
+    some = tl.zeros(thread.shape, tl.uint32)
+    for k in tl.static_range(16 * ITEM):
+        some |= rows[k % 8][k // 8]
+    kept = tl.reduce_or(tl.minimum(some, 1) << band.to(tl.uint32), 0)  # rows past the end load as zeros
     quads: Words = ()
     for k in tl.static_range(16):
         quads += (regroup(rows[k % 8][k // 8 * ITEM : (k // 8 + 1) * ITEM], True, ARCH),)
@@ -97,7 +109,8 @@ def _read_block(
     low, left, right = tl.full((), 0, tl.uint32), tl.zeros((LANES,), tl.uint32), tl.zeros((LANES,), tl.uint32)
     if EXPONENT > 0:
         level = tl.load(pointer(job[STREAM] + LEVEL_AT, tl.int32))
-        low, left, right = choose_bases(rows, quads, band < bands, bands, level, EXPONENT, ARCH)
+        inside = _is_kept(kept, band)
+        low, left, right = choose_bases(rows, quads, inside, count_ones(kept, ARCH), level, EXPONENT, ARCH)
         terms = (
             column_terms(low, for_each_band(left, BANDS), EXPONENT),
             column_terms(low, for_each_band(right, BANDS), EXPONENT),
@@ -111,7 +124,7 @@ def _read_block(
         for k in tl.static_range(16):
             words += (quads[k][byte],)
         by_byte += (words,)
-    return by_byte, bands, low, left, right
+    return by_byte, kept, low, left, right
 
 
 @triton.jit
@@ -158,10 +171,10 @@ def _encode_block(
     ARCH: tl.constexpr,
 ) -> None:
     BANDS: tl.constexpr = most_bands(ITEM)
-    by_byte, bands, low, left, right = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)
+    by_byte, kept, low, left, right = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)
     thread = tl.arange(0, BANDS * LANES)
     band, lane = thread // LANES, thread % LANES
-    inside = band < bands
+    inside, bands = _is_kept(kept, band), count_ones(kept, ARCH)
     table = huffman.open_encoder_table(job[WORKSPACE], ARCH)
     varying, constant = _find_varying(by_byte, inside)
     tl.debug_barrier()
@@ -188,8 +201,10 @@ def _encode_block(
         entry, run = pointer(job[STREAM] + INDEX_AT + block * ENTRY, tl.int64), job[RUNS] + offset
         tl.store(entry, offset << 12 | length >> 4)
         tl.store(entry + 1, constant.to(tl.int64) << 32 | varying.to(tl.int64))
-        tl.store(entry + 2, shortest.to(tl.int64) << 32 | (width << 16 | (adjusted << 8 | low).to(tl.int32)))
-        _write_planes(by_byte, varying, run + band * band_bytes + lane * 8, inside, ARCH)
+        upper = kept.to(tl.int64) << 48 | shortest.to(tl.int64) << 32
+        tl.store(entry + 2, upper | (width << 16 | (adjusted << 8 | low).to(tl.int32)))
+        earlier = count_ones(kept & ((1 << band) - 1).to(tl.uint32), ARCH)
+        _write_planes(by_byte, varying, run + earlier * band_bytes + lane * 8, inside, ARCH)
 
         # Band k writes plane k of the adjustments, and byte k of the lanes' lengths.
         k = band.to(tl.uint32)
@@ -268,9 +283,9 @@ def sample_kernel(
     wait_for_previous(ARCH)
     job, walk, number = find_work(job, walk, FIELDS, STEPS, BATCH)
     block = (number * GOLDEN & 0xFFFF) * count_blocks(job, ITEM) >> 16
-    by_byte, bands = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)[:2]
+    by_byte, kept = _read_block(job, walk, block, ITEM, EXPONENT, VECTORS, ARCH)[:2]
     thread, one = tl.arange(0, BANDS * LANES), tl.full((BANDS * LANES,), 1, tl.uint32)
-    inside = thread < bands * LANES
+    inside = _is_kept(kept, thread // LANES)
     if _find_varying(by_byte[ITEM - 1 :], inside)[0]:
         counts = shared.allocate(4 * 256) if ARCH > 0 else job[WORKSPACE]
         if ARCH > 0:

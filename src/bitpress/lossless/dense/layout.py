@@ -19,7 +19,8 @@ COUNTS_AT, FOLD_AT, LEVEL_AT, SYMBOLS_AT, INDEX_AT = HEAD, HEAD + 11, HEAD + 12,
 # An index entry is three int64. From bit 0:
 #   run's bytes / 16 (16), run's offset / 16 (48)
 #   bits that vary (32), values of the others (32)
-#   low (8), which column planes are stored (8), bytes a lane's length (16), shortest lane (32)
+#   low (8), which column planes are stored (8), bytes a lane's length (16), shortest lane (16),
+#   which bands are kept, because they are not all zeros (16)
 ENTRY = 24
 
 LONGEST = 11  # bits of a code. A symbol that has none takes eight ones and then its own eight bits.
@@ -59,12 +60,13 @@ def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
     remainder_at = INDEX_AT + ENTRY * blocks if blocks else HEAD
     fixed = -(-(remainder_at + (count - in_blocks) * item) // 16) * 16
     fold = choose_fold(shape) if exponent_bits else 1
+    samples = min(blocks, max(4, blocks // 8) if exponent_bits else blocks, 64)
     return Layout(
         fixed=fixed,
         spare=in_blocks * item + (blocks * COLUMN_PLANES * LANES if exponent_bits else 0),
         workspace=4 * 256 if blocks else 0,  # a histogram, which then gives way to the code's table
         # Start the stream, count symbols in some blocks, build the code, encode.
-        steps=(1, min(blocks, max(4, blocks // 8), 64), min(blocks, 1), blocks + (count > in_blocks)),
+        steps=(1, samples, min(blocks, 1), blocks + (count > in_blocks)),
         fields=(stream_tag("dense", dtype, values), fixed, count, remainder_at, fold),
         constants=(item, exponent_bits),
         vector=8,
