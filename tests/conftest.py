@@ -27,6 +27,8 @@ def triton_device(monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     pytest.importorskip("triton")
+    from triton.runtime.interpreter import InterpreterBuilder
+
     from bitpress._core import launch
     from bitpress.lossless import backends
 
@@ -35,6 +37,14 @@ def triton_device(monkeypatch):
             if programs:
                 kernel.function[(programs,)](*arguments, *constants, 0)
 
+    def splat(builder, result_type, scalar):
+        # The interpreter gives a comparison of scalars its operands' type, and then rejects it as a mask.
+        out = real_splat(builder, result_type, scalar)
+        out.data = out.data.astype(scalar.data.dtype) if scalar.data.dtype == bool else out.data
+        return out
+
+    real_splat = InterpreterBuilder.create_splat
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", splat)
     monkeypatch.setattr(launch, "launch", interpret)
     monkeypatch.setattr(backends, "uses_triton", lambda _: True)
     return torch.device("cpu")

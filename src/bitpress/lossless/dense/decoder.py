@@ -116,6 +116,8 @@ def _decode_bands(
 ) -> None:
     """Fills a block's kept bands from its planes and, unless `codes` is empty, its lanes."""
     IN_PLANES: tl.constexpr = ITEM - 1 if len(codes) > 0 else ITEM
+    # Elsewhere the addresses of eight rows at once would not fit in registers.
+    UNROLLED: tl.constexpr = ARCH > 0 and VECTORS and (ITEM < 4 or len(walk) == 1)
     first, pitch, kept = rows
     bands = count_ones(kept, ARCH)
     lane, band = tl.arange(0, LANES), tl.full((), 0, tl.int32)
@@ -127,7 +129,7 @@ def _decode_bands(
             by_byte += (transpose(coming[byte][:8], ARCH) + transpose(coming[byte][8:], ARCH),)
         coming = _read_band_planes(planes, band + 1, bands, IN_PLANES, ARCH)
         start, kept = _take_band(first, pitch, kept, ARCH)
-        for r in tl.range(8, loop_unroll_factor=8 if VECTORS and ARCH > 0 else 1):
+        for r in tl.range(8, loop_unroll_factor=8 if UNROLLED else 1):
             row: Words = ()
             for half in tl.static_range(2):
                 quad: Words = ()

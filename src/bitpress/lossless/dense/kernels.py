@@ -13,7 +13,7 @@ def _block_threads(constants: tuple[int, ...]) -> int:
 
 def _encoder_registers(constants: tuple[int, ...]) -> int:
     item, _, vectors, *_ = constants
-    return 64 if item < 4 and vectors else 128
+    return {1: 64, 2: 80, 4: 128}[item] if vectors else 128
 
 
 def _decoder_registers(constants: tuple[int, ...]) -> int:
