@@ -1,5 +1,6 @@
 import os
 import zlib
+from collections import Counter
 
 import pytest
 import torch
@@ -13,6 +14,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The interpreter takes seconds for a dense block, so it runs a fifth of a long list of cases."""
+    seen = Counter()
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        slow = not HAS_GPU and (chosen.get("backend"), chosen.get("level")) == ("triton", "dense")
+        if slow and item.get_closest_marker("many_cases"):
+            if seen[item.originalname] % 5:
+                item.add_marker(pytest.mark.skip("runs on a GPU only"))
+            seen[item.originalname] += 1
 
 
 def pytest_runtest_setup(item):

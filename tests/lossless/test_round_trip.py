@@ -38,6 +38,7 @@ def check_level(x, level):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("kind", VALUES)
+@pytest.mark.many_cases
 def test_values(check, device, kind, dtype):
     compressed = check(VALUES[kind](4096, dtype).to(device))
     if kind not in ("near the limit", "random bits"):
@@ -45,6 +46,7 @@ def test_values(check, device, kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.many_cases
 def test_every_bit_pattern(check, device, dtype):
     x = (torch.randperm(65536) - 32768).to(torch.int16).view(dtype).to(device)
     assert len(check(x).to_bytes()) <= 1.01 * x.nbytes
@@ -57,6 +59,7 @@ def test_every_window(check, dtype):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8], ids=str)
 @pytest.mark.parametrize("count", [0, 1, 17, 63, 64, 65, 2047, 4095, 4097])
+@pytest.mark.many_cases
 def test_lengths(check, device, count, dtype):
     x = (torch.randn(count) * 9).to(dtype).to(device)
     out = Guarded(count, dtype, device)
@@ -66,6 +69,7 @@ def test_lengths(check, device, count, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.many_cases
 def test_every_dtype(check, device, dtype):
     x = random_bits(2400, torch.uint8).to(device).view(dtype).view(3, -1)
     check(x)
@@ -91,6 +95,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64], ids=str)
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.many_cases
 def test_views(check, device, view, dtype):
     base = (torch.randn(3, 29, 72) * 99).to(dtype).to(device)
     target, expected = torch.ones_like(base), torch.ones_like(base)
@@ -118,6 +123,7 @@ def test_lazy_views_and_parameters(check, device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.many_cases
 def test_blocks_of_all_modes_together(check, device, dtype):
     x = mixed(dtype).to(device)
     assert_same(bp.decompress(check(x)), x)

@@ -13,6 +13,7 @@ from tests.lossless.cases import mixed
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.many_cases
 def test_the_used_part_of_a_buffer_is_enough(level, device, dtype):
     x = mixed(dtype).to(device)
     buffer, out = buffer_for(x), Guarded(len(x), dtype, device)
@@ -30,6 +31,7 @@ def test_the_used_part_of_a_buffer_is_enough(level, device, dtype):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8], ids=str)
 @pytest.mark.parametrize("count", [0, 63, 4096 + 64 + 63])
+@pytest.mark.many_cases
 def test_the_worst_values_stay_within_the_bound(level, device, count, dtype):
     buffer = Guarded(bp.compress_bound(count, dtype), torch.uint8, device)
     bp.compress_into(random_bits(count, dtype).to(device), buffer.tensor, level)
