@@ -54,6 +54,8 @@ def _variants(kernels, layout, chosen):
 def main(family, arch):
     target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
     for kernel, arguments, constants in globals()[family]():
+        if arch == "gfx942" and family == "dense" and (constants[0] == 4 or not constants[2]):
+            continue  # these take minutes each without inline PTX
         print(
             spilled_bytes(kernel.compile(arguments, constants, target)), kernel.function.__name__, constants
         )

@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The interpreter takes seconds for a dense block, so it runs a fifth of a long list of cases."""
+    items.sort(key=lambda item: "gfx942" not in item.name)  # the longest start first
     seen = Counter()
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
