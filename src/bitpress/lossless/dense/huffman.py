@@ -212,11 +212,8 @@ def open_decoder_table(code: Words, ARCH: tl.constexpr) -> tl.tensor:
             _fill_slots(table, listed, rank, start, stop, length)
         else:
             slots = tl.arange(0, SLOTS)
-            table = tl.where(
-                (slots >= start) & (slots < stop),
-                _decoder_entries(listed, rank, slots - start, length),
-                table,
-            )
+            ranks = (rank + ((slots - start) >> (LONGEST - length))) & 255
+            table = tl.where((slots >= start) & (slots < stop), (ranks << 8 | length).to(tl.uint32), table)
         rank, start = rank + count, stop
     if ARCH > 0:
         while start < SLOTS:
@@ -225,6 +222,8 @@ def open_decoder_table(code: Words, ARCH: tl.constexpr) -> tl.tensor:
                 "st.shared.u16", table + 2 * rest, tl.full((LANES,), ESCAPE_ENTRY, tl.uint32), rest < SLOTS
             )
             start += LANES
+    else:  # from ranks to symbols, in one gather
+        table = _listed_symbols(listed, (table >> 8).to(tl.int32)) << 8 | table & 255
     return table
 
 
@@ -236,7 +235,9 @@ def _fill_slots(
     at = start
     while at < stop:
         slots = at + WIDTH * tl.arange(0, LANES)
-        entries = _decoder_entries(listed, rank, slots - start, LENGTH)
+        entries = (
+            _listed_symbols(listed, (rank + ((slots - start) >> (LONGEST - LENGTH))) & 255) << 8 | LENGTH
+        )
         if WIDTH == 8:
             shared.fill_16(table + 2 * slots, entries * 0x10001, slots < stop)
         else:
@@ -245,10 +246,9 @@ def _fill_slots(
 
 
 @triton.jit
-def _decoder_entries(listed: Words, rank: tl.tensor, slots: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    ranks = (rank + (slots >> (LONGEST - LENGTH))) & 255
+def _listed_symbols(listed: Words, ranks: tl.tensor) -> tl.tensor:
     four = tl.where(ranks & 4 == 0, tl.gather(listed[0], ranks >> 3, 0), tl.gather(listed[1], ranks >> 3, 0))
-    return ((four >> (ranks % 4 * 8).to(tl.uint32)) & 255) << 8 | LENGTH
+    return (four >> (ranks % 4 * 8).to(tl.uint32)) & 255
 
 
 @triton.jit
