@@ -79,6 +79,4 @@ def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 def clone_bytes(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of a flat uint8 tensor in memory of its own."""
-    if source.is_cuda:
-        return source.to(device, copy=True)
     return copy_bytes(empty(source.numel(), torch.uint8, device), source)

@@ -73,13 +73,10 @@ def map_ahead(work: Callable[[S], T], items: Iterable[S]) -> Iterator[Iterator[T
 
     def results() -> Iterator[T]:
         for item in items:
-            if len(pending) < 3 * threads:  # so that one slow item does not leave the others idle
-                pending.append(_submit(take_turn, item))
-                continue
-            result = pending[0].result()
-            pending.popleft()
             pending.append(_submit(take_turn, item))
-            yield result
+            if len(pending) > 3 * threads:  # so that one slow item does not leave the others idle
+                yield pending[0].result()
+                pending.popleft()
         while pending:
             yield pending[0].result()
             pending.popleft()

@@ -1,7 +1,6 @@
 """Cuts data into pieces, and codes one piece."""
 
 import os
-import struct
 from collections.abc import Iterator
 from math import prod
 from typing import BinaryIO
@@ -19,6 +18,7 @@ from bitpress.lossless.container import Parts, write_stream
 from bitpress.lossless.dense.layout import BAND, FLOAT_BANDS, choose_fold
 from bitpress.lossless.jobs import make_job, plan_for
 from bitpress.lossless.levels import LEVELS
+from bitpress.lossless.stream import HEAD_FIELDS
 
 
 def read_exactly(file: BinaryIO, offset: int, target: Bytes) -> bool:
@@ -78,7 +78,7 @@ def check(piece: Piece, tensor: st.Tensor | None, stored: Bytes) -> None:
     if piece.coding != "plain":
         dtype, value_size = st.coding_dtype(tensor)
         layout = LEVELS[piece.coding].plan(dtype, value_size, (piece.size // value_size,))
-        size, tag = struct.unpack_from("<qq", stored.data)
+        size, tag = HEAD_FIELDS.unpack_from(stored.data)
         if tag != layout.tag or not layout.fixed <= size <= piece.stored:
             raise CorruptDataError("its stream contradicts the index")
 

@@ -24,7 +24,7 @@ def _restore(archive: Archive, member: Member, out: BinaryIO | None, advance: Ad
         data = np.empty(place.piece.size, np.uint8)
         archive.decode(place, torch.from_numpy(data))
         with archive.blaming(place):
-            if place.piece.plain_checksum not in (None, checksum(data.data)):
+            if place.piece.plain_checksum is not None and place.piece.plain_checksum != checksum(data.data):
                 raise CorruptDataError("it decodes to other bytes than were packed")
         return data
 

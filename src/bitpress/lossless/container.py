@@ -14,12 +14,11 @@ from bitpress._core.errors import CorruptDataError
 from bitpress._core.memory import Bytes, blank_bytes, borrow, copy_bytes
 from bitpress.lossless.jobs import dtype_name, plan_layout
 from bitpress.lossless.levels import LEVELS, Level
-from bitpress.lossless.stream import VERSION, Layout
+from bitpress.lossless.stream import HEAD_FIELDS, VERSION, Layout
 
 MAGIC = b"\x89BPT"
 _HEADER = struct.Struct("<4sBBH24sQ")  # magic, version, level, dimensions, dtype, stream's bytes
 _CHECKSUM = struct.Struct("<Q")
-_HEAD = struct.Struct("<qq")
 
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
 _DTYPES = {
@@ -110,7 +109,7 @@ def parse(data: Bytes) -> Parts:
         raise CorruptDataError(
             f"a stream of {size} bytes cannot hold a {dtype} tensor of shape {tuple(shape)}"
         )
-    if _HEAD.unpack_from(stream.data) != (size, layout.tag):
+    if HEAD_FIELDS.unpack_from(stream.data) != (size, layout.tag):
         raise CorruptDataError("the stream's head contradicts the header")
     if not _is_sound(level, layout, stream.ctypes.data, size):
         raise CorruptDataError("the stream's index does not match its blocks")

@@ -4,12 +4,14 @@ A stream is a fixed part, whose size is known before encoding, followed by runs,
 depend on the data. It opens with a head of two int64: the stream's size, and a tag.
 """
 
+import struct
 from typing import NamedTuple
 
 import xxhash
 
 VERSION = 1
-HEAD = 16
+HEAD_FIELDS = struct.Struct("<qq")
+HEAD = HEAD_FIELDS.size
 LINE = 128  # the bulk of a stream starts on a GPU cache line
 
 EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float32": 8}
