@@ -84,7 +84,7 @@ def _processor():
 
 def _versions():
     found = {}
-    for package in ("torch", "triton", "numba", "zipnn"):
+    for package in ("torch", "triton", "numba", "zipnn", "lz4", "comfy-kitchen"):
         try:
             found[package] = version(package).partition("+")[0]
         except PackageNotFoundError:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 from functools import cache
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 
@@ -22,6 +23,15 @@ def nvcomp_library():
         return None
 
 
+def comfy_kitchen(device):
+    """ComfyUI's kernels: each of its back ends that runs on a device, by name."""
+    if find_spec("comfy_kitchen") is None:
+        return {}
+    known = import_module("comfy_kitchen").list_backends()
+    names = [name for name in (["cuda", "triton"] if device == "cuda" else ["eager"]) if known[name]["available"]]
+    return {name: import_module(f"comfy_kitchen.backends.{name}") for name in names}
+
+
 def has_zipnn():
     return find_spec("zipnn") is not None
 
@@ -30,12 +40,58 @@ class _Settings(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_uint8 * 64),)
 
 
-class NvcompAns:
-    """nvCOMP's batched C interface, so that no wrapper's cost is in its figures.
+def _convert(arguments):
+    numbers = (a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments)
+    return [ctypes.c_size_t(a) if isinstance(a, int) else a for a in numbers]
 
-    Its chunks stay in slots of the worst-case size; gathering them is not timed.
-    """
 
+class _Nvcomp:
+    """nvCOMP's batched C interface, so that no wrapper's cost is in its figures."""
+
+    def _ask(self, name, before, after=()):
+        answer = ctypes.c_size_t()
+        if getattr(nvcomp_library(), f"nvcompBatched{self.CODEC}{name}")(
+            *_convert((*before, ctypes.byref(answer), *after))
+        ):
+            raise RuntimeError(f"nvCOMP's {name} failed")
+        return answer.value
+
+    def _bind(self, way, *arguments):
+        function = getattr(nvcomp_library(), f"nvcompBatched{self.CODEC}{way}Async")
+        fixed = _convert((*arguments[:-1], self.settings[way], arguments[-1]))
+
+        def call():
+            if function(*fixed, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
+                raise RuntimeError(f"nvCOMP's {way} failed")
+
+        return call
+
+
+class NvcompLz4(_Nvcomp):
+    """Decodes raw blocks that each hold `chunk` bytes, but for the last, into `restored`."""
+
+    CODEC = "LZ4"
+
+    def __init__(self, blocks, chunk, nbytes):
+        self.settings = {"Decompress": _Settings()}
+        padded = [block + bytes(-len(block) % 16) for block in blocks]
+        self.data = torch.frombuffer(bytearray().join(padded), dtype=torch.uint8).cuda()
+        spans, sizes = (torch.tensor([*map(len, parts)], device="cuda") for parts in (padded, blocks))
+        starts, self.restored = torch.arange(0, nbytes, chunk, device="cuda"), self.data.new_zeros(nbytes)
+        room = self._ask("DecompressGetTempSize", (len(blocks), chunk, self.settings["Decompress"]), (nbytes, 0))
+        self.arguments = (
+            *(spans.cumsum(0) - spans + self.data.data_ptr(), sizes),
+            *((nbytes - starts).clamp(max=chunk), torch.zeros_like(starts)),
+            *(len(blocks), self.data.new_empty(room + 256), room + 256),
+            *(starts + self.restored.data_ptr(), torch.zeros_like(starts, dtype=torch.int32)),
+        )
+        self.decode = self._bind("Decompress", *self.arguments)
+
+
+class NvcompAns(_Nvcomp):
+    """Its chunks stay in slots of the worst-case size; gathering them is not timed."""
+
+    CODEC = "ANS"
     CHUNK = 64 << 10
     # Sub-chunks, states and histogram sampling.
     FASTEST, DENSEST = (8, 2, 3), (4, 1, 0)
@@ -79,29 +135,6 @@ class NvcompAns:
     @property
     def nbytes(self):
         return self.sizes.sum().item()
-
-    @staticmethod
-    def _convert(arguments):
-        numbers = (a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments)
-        return [ctypes.c_size_t(a) if isinstance(a, int) else a for a in numbers]
-
-    def _ask(self, name, before, after=()):
-        answer = ctypes.c_size_t()
-        if getattr(nvcomp_library(), f"nvcompBatchedANS{name}")(
-            *self._convert((*before, ctypes.byref(answer), *after))
-        ):
-            raise RuntimeError(f"nvCOMP's {name} failed")
-        return answer.value
-
-    def _bind(self, way, *arguments):
-        function = getattr(nvcomp_library(), f"nvcompBatchedANS{way}Async")
-        fixed = self._convert((*arguments[:-1], self.settings[way], arguments[-1]))
-
-        def call():
-            if function(*fixed, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
-                raise RuntimeError(f"nvCOMP's {way} failed")
-
-        return call
 
 
 class ZipNn:

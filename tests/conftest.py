@@ -43,8 +43,7 @@ def triton_device(monkeypatch):
     pytest.importorskip("triton")
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from bitpress._core import launch
-    from bitpress.lossless import backends
+    from bitpress._core import backend, launch
 
     def interpret(_device, kernels, grids, arguments, constants):
         for kernel, programs in zip(kernels, grids, strict=True):
@@ -60,7 +59,7 @@ def triton_device(monkeypatch):
     real_splat = InterpreterBuilder.create_splat
     monkeypatch.setattr(InterpreterBuilder, "create_splat", splat)
     monkeypatch.setattr(launch, "launch", interpret)
-    monkeypatch.setattr(backends, "uses_triton", lambda _: True)
+    monkeypatch.setattr(backend, "uses_triton", lambda _: True)
     return torch.device("cpu")
 
 

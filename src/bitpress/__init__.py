@@ -22,8 +22,10 @@ _HOMES = {
     "open_file": "files.reader",
     "save_file": "files.writer",
 }
+_FAMILIES = ("quant",)
 
 if TYPE_CHECKING:
+    from bitpress import quant as quant
     from bitpress._core.errors import CorruptDataError as CorruptDataError
     from bitpress.files.reader import load_file as load_file
     from bitpress.files.reader import open_file as open_file
@@ -39,13 +41,15 @@ if TYPE_CHECKING:
     from bitpress.lossless.serving import compressed_size as compressed_size
     from bitpress.lossless.serving import decompress_into as decompress_into
 else:
-    __all__ = list(_HOMES)
+    __all__ = [*_HOMES, *_FAMILIES]
 
     def __getattr__(name: str) -> object:
+        if name in _FAMILIES:
+            return import_module(f"bitpress.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'bitpress' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"bitpress.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *__all__})

@@ -50,13 +50,16 @@ def _submit(work: Callable[..., T], *arguments: object) -> Future[T]:
     return done
 
 
-def spread(work: Callable[[int, int], T], total: int, grain: int) -> list[T]:
-    """Calls `work(start, stop)` on parts of `range(total)`, one a thread and none under `grain`."""
+def spread(work: Callable[[int, int], T], total: int, grain: int, owners: object = None) -> list[T]:
+    """Calls `work(start, stop)` on parts of `range(total)`, one a thread and none under `grain`.
+
+    The threads hold `owners`, so that the memory they work on outlives a caller that is interrupted.
+    """
     parts = min(_threads(), total // grain)
     if parts <= 1:
         return [work(0, total)]
     edges = [total * part // parts for part in range(parts + 1)]
-    futures = [_submit(work, edges[part], edges[part + 1]) for part in range(parts - 1)]
+    futures = [_submit(lambda k, _: work(edges[k], edges[k + 1]), part, owners) for part in range(parts - 1)]
     last = work(edges[-2], total)
     return [future.result() for future in futures] + [last]
 

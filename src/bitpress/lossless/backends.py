@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bitpress._core import backend
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
@@ -17,10 +18,6 @@ from bitpress.lossless.jobs import Job
 from bitpress.lossless.stream import STREAM
 
 _launcher = partial(load, "bitpress._core.launch")
-
-
-def uses_triton(device: torch.device) -> bool:
-    return device.index is not None  # only CUDA tensors have one, and `type` is slow to ask
 
 
 class Table:
@@ -93,14 +90,14 @@ def make_tables(jobs: Sequence[Job], blocking: bool = False) -> list[CpuTable | 
     for job in jobs:
         groups[job.plan.level, job.device, job.variant].append(job)
     return [
-        GpuTable(group, blocking) if uses_triton(device) else CpuTable(group)
+        GpuTable(group, blocking) if backend.uses_triton(device) else CpuTable(group)
         for (_, device, _), group in groups.items()
     ]
 
 
 def encoder(job: Job) -> Callable[[], None]:
     """A call that encodes. For a GPU it holds addresses only, and none of the job's tensors."""
-    if not uses_triton(job.device):
+    if not backend.uses_triton(job.device):
         return CpuTable([job]).encode
     return _single_launch(job, job.plan.level.gpu.ENCODE, job.plan.layout.steps)
 
@@ -111,7 +108,7 @@ def encode_all(jobs: Sequence[Job]) -> None:
 
 
 def decoder(job: Job) -> Callable[[], None]:
-    if not uses_triton(job.device):
+    if not backend.uses_triton(job.device):
         return CpuTable([job]).decode
     return _single_launch(job, job.plan.level.gpu.DECODE, job.plan.layout.steps[-1:])
 

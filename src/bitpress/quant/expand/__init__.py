@@ -1,0 +1,1 @@
+"""Expansion of quantized weights to floats."""

@@ -1,0 +1,156 @@
+"""The Triton kernel that expands every format. job.py names its arguments.
+
+A lane takes UNIT neighbouring codes from each of DEPTH rows, and ACROSS lanes lie along a row. A UNIT
+is 16 bytes of output, or one value where nothing is aligned. With TURNED, the output runs down the
+columns: DEPTH equals UNIT, and a lane transposes its square by storing it column by column.
+"""
+
+import triton
+import triton.language as tl
+
+from bitpress._core import kinds
+from bitpress._core.access import load
+from bitpress._core.device import Words, pointer
+from bitpress._core.elements import as_float, rounded, to_float
+from bitpress._core.launch import Kernel
+from bitpress.quant import tiles
+from bitpress.quant.device_tiles import find_tile, load_number, load_run, store_values
+from bitpress.quant.expand import job
+
+
+@triton.jit
+def _block_of(index: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return index * 0 if LENGTH == 0 else (index.to(tl.uint32) // LENGTH).to(tl.int32)
+
+
+@triton.jit
+def _scale_row(row: tl.tensor, columns: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
+    """A scale's place is this plus `_scale_column`."""
+    if TILED:
+        place = (row & -128).to(tl.int64) * columns + ((row & 31) * 16 + (row >> 5 & 3) * 4)
+    else:
+        place = row.to(tl.int64) * columns
+    return place
+
+
+@triton.jit
+def _scale_column(group: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
+    wide = group.to(tl.uint32).to(tl.int64)
+    return (wide >> 2) * 512 + (wide & 3) if TILED else wide
+
+
+@triton.jit
+def expand_kernel(
+    addresses: Words,
+    sizes: Words,
+    grid: Words,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    OUT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    HIGH_FIRST: tl.constexpr,
+    TILED: tl.constexpr,
+    ORDER: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    HAS_ZERO_POINTS: tl.constexpr,
+    HAS_GROUP_INDEX: tl.constexpr,
+    HAS_COLUMN_SCALES: tl.constexpr,
+    UNIT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ACROSS: tl.constexpr,
+    TURNED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    out, codes, scales, zero_points, group_index, column_scales, global_scale, global_bits = addresses
+    rows, columns, code_matrix_step, code_row_step, scale_matrix_step = sizes[:5]
+    scale_columns, global_step, out_matrix_step, out_row_step, out_column_step = sizes[5:]
+    BITS: tl.constexpr = ELEMENT % kinds.WIDTHS
+    OUT_BYTES: tl.constexpr = OUT % kinds.WIDTHS // 8
+    DOWN: tl.constexpr = tiles.LANES // ACROSS
+    GROUPS: tl.constexpr = UNIT if HAS_GROUP_INDEX else 1  # scales that a unit needs
+    MIDDLE: tl.constexpr = 1 << (BITS - 1) if ELEMENT == kinds.UINT4 or ELEMENT == kinds.UINT8 else 0
+    ZERO: tl.constexpr = kinds.UINT8 if MIDDLE else kinds.INT8
+
+    matrix, tile_down, tile_across = find_tile(grid[0], grid[1])
+    lane = tl.arange(0, tiles.LANES)
+    row = (tile_down * DOWN + (lane % DOWN if TURNED else lane // ACROSS)) * DEPTH
+    column = (tile_across * ACROSS + (lane // DOWN if TURNED else lane % ACROSS)) * UNIT
+    in_row = column < columns.to(tl.int32)
+
+    groups: Words = ()
+    for k in tl.static_range(GROUPS):
+        if HAS_GROUP_INDEX:  # checked when the tensor was made, but it may have been written to since
+            group = load(group_index + (column + k).to(tl.int64) * 4, in_row, 4, ARCH)
+            group = tl.minimum(group, (scale_columns - 1).to(tl.uint32))
+        else:
+            group = _block_of(column, BLOCK_COLUMNS)
+        groups += (_scale_column(group, TILED),)
+
+    # All codes are asked for before the first is used.
+    inside: Words = ()
+    words: Words = ()
+    codes += matrix * code_matrix_step + row.to(tl.int64) * code_row_step + column // (8 // BITS)
+    for r in tl.static_range(DEPTH):
+        inside += (in_row & (row + r < rows.to(tl.int32)),)
+        words += (load_run(codes + r * code_row_step, inside[r], (UNIT * BITS + 7) // 8, ARCH),)
+
+    if ORDER != job.NO_GLOBAL:
+        stored = tl.load(pointer(global_scale + matrix * global_step * 4, tl.uint32), global_scale != 0, 0)
+        factor = as_float(stored | global_bits.to(tl.uint32))
+        if ORDER == job.INTO_VALUE and DIVIDES:
+            factor = tl.div_rn(1.0, factor)
+        elif ORDER == job.THROUGH_OUTPUT:
+            factor = rounded(factor, OUT)
+
+    multipliers: Words = ()
+    zeros: Words = ()
+    for r in tl.static_range(DEPTH):
+        first = matrix * scale_matrix_step + _scale_row(_block_of(row + r, BLOCK_ROWS), scale_columns, TILED)
+        for k in tl.static_range(GROUPS):
+            multipliers += (load_number(scales, first + groups[k], inside[r], SCALE, ARCH),)
+            if HAS_ZERO_POINTS:
+                zeros += (load_number(zero_points, first + groups[k], inside[r], ZERO, ARCH),)
+
+    by_column: Words = ()
+    for k in tl.static_range(UNIT if HAS_COLUMN_SCALES else 0):
+        by_column += (load_number(column_scales, column + k, in_row, kinds.F32, ARCH),)
+
+    out += (matrix * out_matrix_step + row.to(tl.int64) * out_row_step + column * out_column_step) * OUT_BYTES
+    square: Words = ()
+    for r in tl.static_range(DEPTH):
+        values: Words = ()
+        for k in tl.static_range(UNIT):
+            if k < GROUPS:
+                scale = multipliers[r * GROUPS + k]
+                if ORDER == job.INTO_SCALE or ORDER == job.THROUGH_OUTPUT:
+                    scale = tl.div_rn(scale, factor) if DIVIDES else scale * factor
+                if ORDER == job.THROUGH_OUTPUT:
+                    scale = rounded(scale, OUT)
+            if UNIT == 1 and BITS == 4:
+                x = to_float(words[r][0] >> (((column & 1) ^ HIGH_FIRST) * 4).to(tl.uint32), 0, ELEMENT)
+            else:
+                x = to_float(words[r][k * BITS // 32], (k ^ HIGH_FIRST) * BITS % 32, ELEMENT)
+            if HAS_ZERO_POINTS:
+                x -= zeros[r * GROUPS + k % GROUPS]
+            elif MIDDLE:
+                x -= MIDDLE
+            x *= scale
+            if ORDER == job.INTO_VALUE:
+                x *= factor
+            if HAS_COLUMN_SCALES:
+                x *= by_column[k]
+            values += (x,)
+        if TURNED:
+            square += (values,)
+        else:
+            store_values(out + r * OUT_BYTES * out_row_step, values, inside[r], OUT, ARCH)
+
+    for k in tl.static_range(UNIT if TURNED else 0):
+        turned: Words = ()
+        for r in tl.static_range(DEPTH):
+            turned += (square[r][k],)
+        store_values(out + k * OUT_BYTES * out_column_step, turned, inside[0], OUT, ARCH)
+
+
+EXPAND = Kernel(expand_kernel, tiles.LANES)

@@ -1,0 +1,109 @@
+"""Plans and starts expansions. The tensors have been checked against their format before."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bitpress._core import backend
+from bitpress._core.lazy import load
+from bitpress._core.threads import spread
+from bitpress._core.walk import plan_walk
+from bitpress.quant import tiles
+from bitpress.quant.expand.job import NO_GLOBAL, Addresses, Sizes, Variant
+from bitpress.quant.format import ELEMENTS, FLOATS, ROUNDINGS, SCALES, Format
+
+_CPU_GRAIN = 1 << 18  # values that are worth a thread
+
+
+class Layout(NamedTuple):
+    """All that a plan needs to know of a quantized tensor."""
+
+    format: Format
+    shape: tuple[int, ...]
+    stored: tuple[int, int]  # the rows, and the bytes of each, that hold a matrix's codes
+    scale_dtype: torch.dtype
+    global_scales: int  # none, one, or one for each matrix
+    has_zero_points: bool
+    has_group_index: bool
+    has_column_scales: bool
+
+
+class Launch(NamedTuple):
+    grid: tuple[int, int]  # tiles down and across
+    programs: tuple[int]
+    constants: tuple[int, ...]
+
+
+class Plan(NamedTuple):
+    matrices: int
+    sizes: Sizes
+    variant: Variant
+    extent: int  # of the output, in bytes
+    aligned: Launch
+    unaligned: Launch
+
+
+def _launch(matrices: int, sizes: Sizes, variant: Variant, unit: int, turned: bool) -> Launch:
+    depth = unit if turned else 8 if unit == 1 else 4
+    across = 16 if turned else tiles.lanes_across(sizes.columns // unit, 8)
+    grid = -(-sizes.rows // (tiles.LANES // across * depth)), -(-sizes.columns // (across * unit))
+    return Launch(grid, (matrices * prod(grid),), (*map(int, variant), unit, depth, across, turned))
+
+
+def _matrix_step(shape: Sequence[int], strides: Sequence[int]) -> int:
+    steps = plan_walk(shape[:-2], strides[:-2]).steps
+    if len(steps) > 1:
+        raise ValueError(f"out must have its matrices evenly spaced, got strides {tuple(strides)}")
+    return steps[0] if prod(shape[:-2]) > 1 else 0
+
+
+@lru_cache(4096)
+def plan(layout: Layout, dtype: torch.dtype, strides: tuple[int, ...]) -> Plan:
+    """For an output of this dtype and these strides."""
+    format, shape, matrices = layout.format, layout.shape, prod(layout.shape[:-2])
+    walk, order = plan_walk(shape, strides), slice(None, None, -1 if format.transposed else 1)
+    if walk.overlaps:
+        raise ValueError(f"out has elements that may share memory (strides {strides})")
+    (rows, columns), (row_step, column_step) = shape[-2:][order], strides[-2:][order]
+    grid, matrix_step = format.grid(rows, columns), _matrix_step(shape, strides)
+    sizes = Sizes(
+        *(rows, columns, prod(layout.stored), layout.stored[1], prod(grid), grid[1]),
+        *(int(layout.global_scales > 1), matrix_step, row_step, column_step),
+    )
+    variant = Variant(
+        *(ELEMENTS[format.element], SCALES[layout.scale_dtype], FLOATS[dtype], *format.block),
+        *(format.high_first, format.tiled_scales),
+        ROUNDINGS.index(format.rounding) + 1 if layout.global_scales else NO_GLOBAL,
+        *(format.global_divides, layout.has_zero_points, layout.has_group_index, layout.has_column_scales),
+    )
+    unit, turned = 16 // dtype.itemsize, column_step != 1
+    steps = (rows, column_step) if turned else (row_step,)
+    in_units = (columns, format.block[1], layout.stored[1] * 8 // format.bits, matrix_step, *steps)
+    single = _launch(matrices, sizes, variant, 1, False)
+    fits = 1 in (row_step, column_step) and not any(length % unit for length in in_units)
+    aligned = _launch(matrices, sizes, variant, unit, turned) if fits else single
+    return Plan(matrices, sizes, variant, walk.extent * dtype.itemsize, aligned, single)
+
+
+def float_bits(x: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(x).view(np.uint32))
+
+
+def run(plan: Plan, device: torch.device, addresses: tuple[int, ...], owners: object) -> None:
+    """`addresses` are those of `Addresses`. `owners` keep them valid if the caller is interrupted."""
+    if not plan.extent:
+        return
+    if backend.uses_triton(device):
+        grid, programs, constants = plan.unaligned if addresses[0] % 16 or addresses[1] % 8 else plan.aligned
+        kernel, arguments = load("bitpress.quant.expand.kernels").EXPAND, (addresses, tuple(plan.sizes), grid)
+        load("bitpress._core.launch").launch(device.index, (kernel,), programs, arguments, constants)
+    else:
+        cpu = load("bitpress.quant.expand.cpu")
+        work = partial(cpu.expand, Addresses(*addresses), plan.sizes, plan.variant)
+        bands = plan.matrices * -(-plan.sizes.rows // cpu.BAND)
+        spread(work, bands, -(-_CPU_GRAIN // (cpu.BAND * plan.sizes.columns)), owners)

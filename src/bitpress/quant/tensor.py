@@ -1,0 +1,230 @@
+"""Quantized weights, and their expansion."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from bitpress._core import checks
+from bitpress._core.graphs import register
+from bitpress._core.memory import empty
+from bitpress.quant.expand import ops
+from bitpress.quant.format import MAX_LENGTH, SCALES, Format, float_kind
+
+_PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
+_CODE_DTYPES = {
+    "e2m1": torch.float4_e2m1fn_x2,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+}
+
+
+class QuantizedTensor:
+    """Matrices of shape (..., rows, columns) as codes and scales; `Format` says how they combine.
+
+    - `codes`: uint8, (..., rows, bytes). With `shape`, rows and bytes may be padded.
+    - `scales`: bf16, fp16, fp32, e4m3 or e8m0, (..., blocks down, blocks across), or any shape if tiled.
+    - `zero_points`: like the scales; uint8, or int8 for int8 codes. Default: the middle of the range.
+    - `group_index`: each column's block across, where blocks are not runs of columns.
+    - `column_scales`: a last factor for each column.
+    - `global_scale`: a number, or float32: one value, or one for each matrix.
+
+    These describe the stored matrices; only `shape` is that of a `transposed` format's result.
+    Contiguous parts are shared with the caller, not copied.
+    """
+
+    def __init__(
+        self,
+        format: Format,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        *,
+        shape: Sequence[int] | None = None,
+        zero_points: torch.Tensor | None = None,
+        group_index: torch.Tensor | None = None,
+        column_scales: torch.Tensor | None = None,
+        global_scale: torch.Tensor | float | None = None,
+    ) -> None:
+        if not isinstance(format, Format):
+            raise TypeError(f"format must be a bitpress.quant.Format, got {type(format).__name__}")
+        self.format = format
+        self.codes = _part(codes, "codes", codes, (torch.uint8, _CODE_DTYPES.get(format.element)))
+        self.codes = self.codes.view(torch.uint8)
+        self.shape = _shape(format, self.codes.shape, shape)
+        stack, (rows, columns) = self.shape[:-2], self.shape[-2:][:: -1 if format.transposed else 1]
+        grid = (*stack, *format.grid(rows, columns))
+        self.scales = _grid_part(scales, "scales", self, tuple(SCALES), grid)
+        self.zero_points = self.group_index = self.column_scales = None
+        if zero_points is not None:
+            if "int" not in format.element:
+                raise ValueError(f"zero_points are for integer codes, not {format.element}")
+            dtype = torch.int8 if format.element == "int8" else torch.uint8
+            self.zero_points = _grid_part(zero_points, "zero_points", self, (dtype,), grid)
+        if group_index is not None:
+            index = _part(group_index, "group_index", codes, (torch.int32, torch.int64), (columns,))
+            if ((index < 0) | (index >= grid[-1])).any():
+                raise ValueError(f"group_index must name groups from 0 to {grid[-1] - 1}")
+            self.group_index = index.int()
+        if column_scales is not None:
+            floats = (torch.bfloat16, torch.float16, torch.float32)
+            self.column_scales = _part(column_scales, "column_scales", codes, floats, (columns,)).float()
+        self.global_scale = _global_scale(global_scale, codes, stack)
+        self._layout = _layout(format, self.shape, self._parts())
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts() if isinstance(part, torch.Tensor))
+
+    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        device = checks.usable_device(device)
+        if device == self.device:
+            return self
+        moved: list[Any] = [p.to(device) if isinstance(p, torch.Tensor) else p for p in self._parts()]
+        return QuantizedTensor(self.format, shape=self.shape, **dict(zip(_PARTS, moved, strict=True)))
+
+    def dequantize(self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The weights as bf16, fp16 or fp32, rounded once to nearest even. Does not wait for a GPU.
+
+        `dtype` defaults to that of `out`, or to bf16. The CPU and every GPU give the same bits.
+        """
+        out = output_for(self.shape, self.device, dtype, out, torch.bfloat16)
+        if torch.compiler.is_compiling():
+            expand_in_graph(self.format, self._parts(), out)
+        else:
+            expand(self._layout, self._parts(), out)
+        return out
+
+    def __repr__(self) -> str:
+        kind = f"{self.format.element} in blocks of {self.format.block}"
+        return f"QuantizedTensor({kind}, shape={tuple(self.shape)}, device='{self.device}', nbytes={self.nbytes})"
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.codes, self.scales, self.zero_points, self.group_index, self.column_scales, self.global_scale
+
+
+def _part(
+    x: torch.Tensor, name: str, codes: torch.Tensor, dtypes: Sequence[Any], shape: Sequence[int] | None = None
+) -> torch.Tensor:
+    x = checks.resolved(x, name)
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(str(d) for d in dtypes if d)}, got {x.dtype}")
+    if x.device != codes.device:
+        raise ValueError(f"{name} is on {x.device}, but the codes are on {codes.device}")
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(x.shape)}")
+    return x.detach().contiguous()
+
+
+def _grid_part(
+    x: torch.Tensor, name: str, q: QuantizedTensor, dtypes: Sequence[Any], grid: tuple[int, ...]
+) -> torch.Tensor:
+    if not q.format.tiled_scales:
+        return _part(x, name, q.codes, dtypes, grid)
+    x = _part(x, name, q.codes, [dtype for dtype in dtypes if dtype.itemsize == 1])
+    if x.numel() != prod(grid):
+        raise ValueError(f"tiled {name} for shape {tuple(q.shape)} take {prod(grid)} bytes, got {x.numel()}")
+    return x.view(grid)
+
+
+def _shape(format: Format, stored: torch.Size, wanted: Sequence[int] | None) -> torch.Size:
+    if len(stored) < 2:
+        raise ValueError(f"codes must have shape (..., rows, bytes), got {tuple(stored)}")
+    most = (stored[-2], stored[-1] * 8 // format.bits)[:: -1 if format.transposed else 1]
+    shape = torch.Size((*stored[:-2], *most) if wanted is None else wanted)
+    fits = len(shape) == len(stored) and shape[:-2] == stored[:-2]
+    if not (fits and 0 <= shape[-2] <= most[0] and 0 <= shape[-1] <= most[1]):
+        raise ValueError(f"{format.bits}-bit codes of shape {tuple(stored)} cannot hold shape {tuple(shape)}")
+    if max(shape[-2:]) > MAX_LENGTH:
+        raise ValueError(f"rows and columns are limited to {MAX_LENGTH:,} each, got shape {tuple(shape)}")
+    return shape
+
+
+def _global_scale(
+    scale: torch.Tensor | float | None, codes: torch.Tensor, stack: torch.Size
+) -> torch.Tensor | float | None:
+    if not isinstance(scale, torch.Tensor):
+        return None if scale is None else float(scale)
+    if scale.is_cpu and codes.is_cuda and scale.numel() == 1:
+        return float(scale.detach())
+    scale = _part(scale, "global_scale", codes, (torch.float32, torch.bfloat16, torch.float16))
+    if scale.numel() not in (1, stack.numel()):
+        counts = f"one value, or one for each of {stack.numel()} matrices"
+        raise ValueError(f"global_scale must hold {counts}, got shape {tuple(scale.shape)}")
+    return scale.float()
+
+
+def _layout(format: Format, shape: Sequence[int], parts: Sequence[Any]) -> ops.Layout:
+    codes, scales, *optional, scale = parts
+    count = scale.numel() if isinstance(scale, torch.Tensor) else int(scale is not None)
+    present = [part is not None for part in optional]
+    return ops.Layout(format, tuple(shape), (codes.shape[-2], codes.shape[-1]), scales.dtype, count, *present)
+
+
+def output_for(
+    shape: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype | None,
+    out: torch.Tensor | None,
+    default: torch.dtype,
+) -> torch.Tensor:
+    """`out` once it has been checked, or a new tensor."""
+    compiling = torch.compiler.is_compiling()
+    if out is None:
+        float_kind(dtype := default if dtype is None else dtype, "dtype")
+        return torch.empty(shape, dtype=dtype, device=device) if compiling else empty(shape, dtype, device)
+    if not compiling:
+        checks.check_output(out, "out")
+    float_kind(out.dtype, "out")
+    if out.shape != shape or out.device != device or dtype not in (None, out.dtype):
+        wanted = f"{dtype or 'a float tensor'} of shape {tuple(shape)} on {device}"
+        raise ValueError(f"out must be {wanted}, got {out.dtype} of shape {tuple(out.shape)} on {out.device}")
+    if not compiling:
+        increment_version(out)
+    return out
+
+
+def expand(layout: ops.Layout, parts: Sequence[Any], out: torch.Tensor) -> None:
+    plan, start, bits = ops.plan(layout, out.dtype, out.stride()), out.data_ptr(), 0
+    addresses = [start]
+    for part in parts:
+        if part is None:
+            addresses.append(0)
+        elif type(part) is float:
+            addresses.append(0)
+            bits = ops.float_bits(part)
+        else:
+            addresses.append(address := part.data_ptr())
+            if -part.nbytes < address - start < plan.extent and plan.extent:
+                raise ValueError("out overlaps the quantized tensor")
+    ops.run(plan, out.device, (*addresses, bits), (parts, out))
+
+
+def expand_in_graph(format: Format, parts: Sequence[Any], out: torch.Tensor) -> None:
+    *tensors, scale = parts
+    tensor, number = (scale, None) if isinstance(scale, torch.Tensor) else (None, scale)
+    flags = [format.high_first, format.tiled_scales, format.global_divides, format.transposed]
+    _expand_op(out, *tensors, tensor, number, format.element, format.block, format.rounding, flags)
+
+
+def _expand_into(out: torch.Tensor, *arguments: Any) -> None:
+    *tensors, tensor, number, element, block, rounding, (*flags, transposed) = arguments
+    format = Format(element, tuple(block), *flags, rounding, transposed)  # type: ignore[call-arg]
+    parts = [None if part is None else part.contiguous() for part in (*tensors, tensor)]
+    if number is not None:
+        parts[-1] = number
+    expand(_layout(format, out.shape, parts), parts, out)
+
+
+_expand_op = register(
+    "dequantize_into(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index,"
+    " Tensor? column_scales, Tensor? global_scale, float? global_number, str element, int[] block,"
+    " str rounding, bool[] flags) -> ()",
+    _expand_into,
+)
