@@ -24,12 +24,11 @@ def nvcomp_library():
 
 
 def comfy_kitchen(device):
-    """ComfyUI's kernels: each of its back ends that runs on a device, by name."""
-    if find_spec("comfy_kitchen") is None:
-        return {}
-    known = import_module("comfy_kitchen").list_backends()
-    names = [name for name in (["cuda", "triton"] if device == "cuda" else ["eager"]) if known[name]["available"]]
-    return {name: import_module(f"comfy_kitchen.backends.{name}") for name in names}
+    """ComfyUI's kernels for a device: CUDA C++, or plain PyTorch. Its Triton ones need Blackwell."""
+    name = "cuda" if device == "cuda" else "eager"
+    if find_spec("comfy_kitchen") and import_module("comfy_kitchen").list_backends()[name]["available"]:
+        return import_module(f"comfy_kitchen.backends.{name}")
+    return None
 
 
 def has_zipnn():
@@ -78,7 +77,9 @@ class NvcompLz4(_Nvcomp):
         self.data = torch.frombuffer(bytearray().join(padded), dtype=torch.uint8).cuda()
         spans, sizes = (torch.tensor([*map(len, parts)], device="cuda") for parts in (padded, blocks))
         starts, self.restored = torch.arange(0, nbytes, chunk, device="cuda"), self.data.new_zeros(nbytes)
-        room = self._ask("DecompressGetTempSize", (len(blocks), chunk, self.settings["Decompress"]), (nbytes, 0))
+        room = self._ask(
+            "DecompressGetTempSize", (len(blocks), chunk, self.settings["Decompress"]), (nbytes, 0)
+        )
         self.arguments = (
             *(spans.cumsum(0) - spans + self.data.data_ptr(), sizes),
             *((nbytes - starts).clamp(max=chunk), torch.zeros_like(starts)),

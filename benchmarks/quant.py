@@ -12,15 +12,23 @@ from bitpress.quant import Format, QuantizedTensor
 
 LARGE, SQUARE, UNTUNED, SMALL = (28672, 8192), (4096, 4096), (11520, 2880), (576, 1536)
 FORMATS = ["nvfp4", "mxfp4", "fp8", "int8", "int4"]
-DIALECTS = ["nvfp4, FlashInfer", "nvfp4, ComfyUI", "mxfp4, gpt-oss", "fp8, blocks", "int4, zero points"]
-SLOW_PATHS = ["int4, g_idx"]
+DIALECTS = [
+    "nvfp4, FlashInfer",
+    "nvfp4, ComfyUI",
+    "mxfp4, gpt-oss",
+    "fp8, blocks",
+    "int4, zero points",
+    "int4, g_idx",
+]
 BLOCK = 16 << 10
 
 
 def tile(scales):
     rows, columns = scales.shape
     padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
-    return padded.view(len(padded) // 128, 4, 32, -1, 4).transpose(1, 3).reshape(padded.shape).view(scales.dtype)
+    return (
+        padded.view(len(padded) // 128, 4, 32, -1, 4).transpose(1, 3).reshape(padded.shape).view(scales.dtype)
+    )
 
 
 def in_format(w, name):
@@ -54,6 +62,9 @@ class Bench:
         run.add(work="copy", gb_per_s=self.copy_speed / 1e9)
 
     def time(self, method, calls):
+        calls = (
+            calls * -(-60 // len(calls)) if method == "graph" else calls
+        )  # so that starting it does not count
         return getattr(harness, method if self.device == "cuda" else "host")(calls)
 
     def weights(self, shape, method):
@@ -81,10 +92,12 @@ class Bench:
         add = partial(self.add, "expand", label, shape, method, moved=qs[0].nbytes + outs[0].nbytes)
         add("bitpress", calls)
         assert same_bits(outs[0].cpu(), qs[0].to("cpu").dequantize(dtype))
-        for backend, kernels in self.kitchen.items() if "ComfyUI" in name else ():
-            calls = [partial(kernels.dequantize_nvfp4, q.codes, q.global_scale, q.scales, dtype) for q in qs]
+        if self.kitchen and "ComfyUI" in name:
+            calls = [
+                partial(self.kitchen.dequantize_nvfp4, q.codes, q.global_scale, q.scales, dtype) for q in qs
+            ]
             torch.testing.assert_close(calls[0]()[:256], outs[0][:256], rtol=0.02, atol=0)
-            add(f"comfy-kitchen, {backend}", calls)
+            add("comfy-kitchen", calls)
 
     def quantize(self, name, shape, method):
         if not self.run.wants(f"quantize {name} {shape} {method}"):
@@ -95,13 +108,12 @@ class Bench:
         add = partial(self.add, "quantize", name, shape, method, moved=passes * ws[0].nbytes + q.nbytes)
         add("bitpress", [partial(quant.quantize, w, name) for w in ws])
 
-        def by_peer(kernels, w):
+        def by_peer(w):
             least, most = w.aminmax()
-            return kernels.quantize_nvfp4(w, torch.maximum(-least, most).float() / 2688)
+            return self.kitchen.quantize_nvfp4(w, torch.maximum(-least, most).float() / 2688)
 
-        for backend, kernels in self.kitchen.items() if name == "nvfp4" else ():
-            if backend != "triton":  # which needs Blackwell
-                add(f"comfy-kitchen, {backend}", [partial(by_peer, kernels, w) for w in ws])
+        if self.kitchen and name == "nvfp4":
+            add("comfy-kitchen", [partial(by_peer, w) for w in ws])
 
     def lz4(self, zeros, shape, block=BLOCK, level=0):
         if not self.run.wants(f"lz4 {zeros} {shape} {block}"):
@@ -116,7 +128,15 @@ class Bench:
         def add(who, call, timer=lambda calls: self.time("queued", calls)):
             result = call()
             assert same_bits(result, expected)
-            case = {"work": "lz4", "zeros": zeros, "shape": shape, "block": block, "level": level, "ratio": ratio, "who": who}
+            case = {
+                "work": "lz4",
+                "zeros": zeros,
+                "shape": shape,
+                "block": block,
+                "level": level,
+                "ratio": ratio,
+                "who": who,
+            }
             self.run.add(**case, gb_per_s=q.codes.nbytes / timer([call]) / 1e9)
 
         def after(decode):
@@ -124,7 +144,11 @@ class Bench:
 
         resident = quant.Lz4Tensor(**packed._asdict(), shape=shape, device=self.device)
         add("Lz4Tensor", partial(resident.dequantize, out=out))
-        add("dequantize_lz4()", partial(quant.dequantize_lz4, **packed._asdict(), device=self.device), harness.host)
+        add(
+            "dequantize_lz4()",
+            partial(quant.dequantize_lz4, **packed._asdict(), device=self.device),
+            harness.host,
+        )
         if self.device == "cpu":
             unpack = partial(lz4.block.decompress, uncompressed_size=block)
             joined = lambda: torch.frombuffer(bytearray().join(map(unpack, packed.blocks)), dtype=torch.uint8)  # noqa: E731
@@ -136,7 +160,7 @@ class Bench:
 
 
 def on_gpu(bench):
-    for name in FORMATS + DIALECTS + SLOW_PATHS:
+    for name in FORMATS + DIALECTS:
         bench.expand(name, LARGE, "queued")
     bench.expand("nvfp4", LARGE, "queued", torch.float32)
     for name, shape in [("nvfp4", UNTUNED), ("mxfp4, gpt-oss", UNTUNED), ("int8", (50257, 1001))]:
@@ -156,7 +180,7 @@ def on_gpu(bench):
 
 
 def on_cpu(bench):
-    for name in FORMATS + DIALECTS[1:] + SLOW_PATHS:
+    for name in FORMATS + DIALECTS[1:]:
         bench.expand(name, SQUARE, "queued")
     bench.expand("nvfp4, ComfyUI", SMALL, "queued")
     for name in FORMATS:

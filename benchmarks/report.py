@@ -67,6 +67,30 @@ def command_table(rows):
     return markdown(["file", "command", "seconds", "peak memory, MB"], lines, 2)
 
 
+def quant_table(rows):
+    def place(row):
+        method = "" if row["method"] == "queued" else f", {row['method']}"
+        return "{} x {}".format(*row["shape"]) + method
+
+    lines = [
+        [row["work"], row["format"], place(row), row["who"], number_text(row["us"]), f"{row['of_copy']:.0%}"]
+        for row in rows
+        if "us" in row
+    ]
+    return markdown(["work", "format", "shape", "by", "µs", "of copy"], lines, 2)
+
+
+def lz4_table(rows):
+    cases, rows = {}, [row for row in rows if row["work"] == "lz4"]
+    for row in rows:
+        blocks = size_text(row["block"]) + (f", level {row['level']}" if row["level"] else "")
+        case = "{} x {}".format(*row["shape"]), blocks, f"{row['zeros']:.0%}", f"{row['ratio']:.3f}"
+        cases.setdefault(case, []).append(number_text(row["gb_per_s"]))
+    ways = list(dict.fromkeys(row["who"] for row in rows))
+    lines = [[*case, *speeds] for case, speeds in cases.items()]
+    return markdown(["shape", "blocks", "zeros", "ratio", *ways], lines, 2 + len(ways))
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -75,7 +99,7 @@ def setup(results):
 
 def page():
     gpu, cpu = load("lossless-cuda"), load("lossless-cpu")
-    files = load("files-cpu")["rows"]
+    files, quant_gpu, quant_cpu = load("files-cpu")["rows"], load("quant-cuda"), load("quant-cpu")
     return Template((Path(__file__).parent / "template.md").read_text("utf-8")).substitute(
         gpu=setup(gpu),
         cpu=setup(cpu),
@@ -84,6 +108,13 @@ def page():
         files_cpu=codec_table([row for row in files if "codec" in row], "GB/s"),
         files_gpu=codec_table(load("files-cuda")["rows"], "GB/s", ("decode",)),
         commands=command_table([row for row in files if "command" in row]),
+        quant_gpu=setup(quant_gpu),
+        quant_cpu=setup(quant_cpu),
+        quant_copy=number_text(quant_gpu["rows"][0]["gb_per_s"]),
+        quant_gpu_table=quant_table(quant_gpu["rows"]),
+        quant_cpu_table=quant_table(quant_cpu["rows"]),
+        lz4_gpu_table=lz4_table(quant_gpu["rows"]),
+        lz4_cpu_table=lz4_table(quant_cpu["rows"]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

@@ -43,6 +43,32 @@ def dense():
     return _variants(kernels, layout, DENSE)
 
 
+def quant():
+    """What the library launches for each kind of tensor."""
+    import torch
+
+    from bitpress._core import backend, launch
+    from bitpress.quant import Lz4Tensor, pack_lz4, quantize
+    from tests.quant.cases import KINDS, random_tensor
+
+    packed = [
+        pack_lz4(random_tensor(kind, (64, 2048), "cpu"), block_bytes=size)
+        for kind, size in [("int4", 16 << 10), ("int8", 64 << 10)]
+    ]
+    resident, launched = [Lz4Tensor(**blocks._asdict()) for blocks in packed], []
+    backend.uses_triton = lambda _: True
+    launch.launch = lambda _device, kernels, _grids, *rest: launched.append((kernels[0], *rest))
+    for number, kind in enumerate(KINDS):
+        random_tensor(kind, (8, 1024), "cpu").dequantize(
+            [torch.bfloat16, torch.float16, torch.float32][number % 3]
+        )
+    for name, columns in [("nvfp4", 64), ("mxfp4", 63), ("fp8", 8192), ("int8", 64), ("int4", 128)]:
+        quantize(torch.ones(2, columns).bfloat16(), name)
+    for blocks in resident:
+        blocks.dequantize()
+    return launched
+
+
 def _variants(kernels, layout, chosen):
     job, table = (0,) * layout.FIELDS, (0, 0)
     for item, exponent, vectors, steps, batch in chosen:

@@ -41,12 +41,13 @@ def triton_device(monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     pytest.importorskip("triton")
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
     from bitpress._core import backend, launch
 
     def interpret(_device, kernels, grids, arguments, constants):
         for kernel, programs in zip(kernels, grids, strict=True):
+            patched.clear()
             if programs:
                 kernel.function[(programs,)](*arguments, *constants, 0)
 
@@ -56,6 +57,15 @@ def triton_device(monkeypatch):
         out.data = out.data.astype(scalar.data.dtype) if scalar.data.dtype == bool else out.data
         return out
 
+    def call(function, *arguments, **options):
+        # The interpreter patches the language anew for each device function, which is most of its time.
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return real_call(function, *arguments, **options)
+
+    patched, real_call = set(), InterpretedFunction.__call__
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
     real_splat = InterpreterBuilder.create_splat
     monkeypatch.setattr(InterpreterBuilder, "create_splat", splat)
     monkeypatch.setattr(launch, "launch", interpret)

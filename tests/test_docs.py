@@ -14,8 +14,10 @@ def test_the_benchmark_page_shows_the_saved_results():
     assert (ROOT / "README.md").read_text("utf-8") == report.readme()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lossless.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/lossless", "docs/checkpoints", "docs/quantization", "docs/quantized-checkpoints"]
+)
 def test_python_examples_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"), re.DOTALL)
     assert blocks
     run_python("import os, sys; os.chdir(sys.argv[1])\n" + "\n".join(blocks), tmp_path)

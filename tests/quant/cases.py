@@ -45,10 +45,14 @@ def random_tensor(kind, shape, device, any_scales=True):
         extra["global_scale"] = torch.rand(stack, device=device) * 3 + 0.001
     if "zeros" in parts:
         zeros = noise(*grid)
-        extra["zero_points"] = zeros.view(torch.int8) if format.element == "int8" else zeros >> 8 - format.bits
+        extra["zero_points"] = (
+            zeros.view(torch.int8) if format.element == "int8" else zeros >> 8 - format.bits
+        )
     if "index" in parts:
         extra["group_index"] = torch.randperm(columns, device=device) // format.block[1]
     if "columns" in parts:
         extra["column_scales"] = torch.randn(columns, device=device).bfloat16()
     result = (*stack, columns, rows) if format.transposed else shape
-    return QuantizedTensor(format, noise(*stack, rows, format.row_bytes(columns)), scales, shape=result, **extra)
+    return QuantizedTensor(
+        format, noise(*stack, rows, format.row_bytes(columns)), scales, shape=result, **extra
+    )

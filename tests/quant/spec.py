@@ -40,7 +40,9 @@ def _values(codes, format):
 def expanded(q, dtype):
     q = q.to("cpu")
     format, (rows, columns) = q.format, q.shape[-2:][:: -1 if q.format.transposed else 1]
-    down, across = (torch.arange(n) // (b or 1 << 40) for n, b in zip((rows, columns), format.block, strict=True))
+    down, across = (
+        torch.arange(n) // (b or 1 << 40) for n, b in zip((rows, columns), format.block, strict=True)
+    )
     across = across if q.group_index is None else q.group_index.long()
 
     def for_each_weight(x):
@@ -96,7 +98,9 @@ def quantized(w, name, group):
     elif name == "mxfp4":
         fraction, exponent = a.frexp()
         byte = torch.where(a == 0, 0, exponent + 124 + (fraction >= 0.875))
-        scales = byte.clamp(0, 140 if w.dtype == torch.float16 else 252).to(torch.uint8).view(torch.float8_e8m0fnu)
+        scales = (
+            byte.clamp(0, 140 if w.dtype == torch.float16 else 252).to(torch.uint8).view(torch.float8_e8m0fnu)
+        )
         divisors = scales.float()
     else:
         reach, bound = {"fp8": (448, 512), "int8": (127.5, 128), "int4": (7.5, 8)}[name]

@@ -51,7 +51,9 @@ def test_any_shape_on_the_cpu(kind, dtype, stack, rows, columns):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("element", "scale"), [("e2m1", E4M3), ("e2m1", E8M0), ("e4m3", E8M0), ("e5m2", E4M3)])
+@pytest.mark.parametrize(
+    ("element", "scale"), [("e2m1", E4M3), ("e2m1", E8M0), ("e4m3", E8M0), ("e5m2", E4M3)]
+)
 def test_every_code_with_every_scale(element, scale, dtype, device):
     every = as_bytes(range(256), device)
     codes = every.repeat(256, 1) if element != "e2m1" else spec.paired(every[:16]).repeat(256, 1)
@@ -62,7 +64,9 @@ def test_every_code_with_every_scale(element, scale, dtype, device):
 @pytest.mark.parametrize("scale", FLOATS[:2], ids=str)
 def test_every_16_bit_scale(scale, dtype):
     scales = torch.arange(1 << 16).to(torch.int16).view(scale)[:, None]
-    q = QuantizedTensor(Format("int8", (1, 0)), as_bytes([0, 1, 255, 3, 77, 128, 127, 201]).repeat(1 << 16, 1), scales)
+    q = QuantizedTensor(
+        Format("int8", (1, 0)), as_bytes([0, 1, 255, 3, 77, 128, 127, 201]).repeat(1 << 16, 1), scales
+    )
     check(q.to("cuda" if torch.cuda.is_available() else "cpu"), dtype)
     check(q, dtype)
 
@@ -71,7 +75,9 @@ def test_known_values(device):
     one = as_bytes([[0x38]], device).view(E4M3)
     codes = as_bytes([[0x00, 0x22, 0x44, 0x66, 0xF7, 0x18, 0x3A, 0x6D]], device)
     values = [0, 0, 1, 1, 2, 2, 4, 4, 6, -6, -0.0, 0.5, -1, 1.5, -3, 4]
-    assert_same(QuantizedTensor(Format("e2m1", (1, 16)), codes, one).dequantize(), torch.tensor([values]).bfloat16())
+    assert_same(
+        QuantizedTensor(Format("e2m1", (1, 16)), codes, one).dequantize(), torch.tensor([values]).bfloat16()
+    )
     for high_first, pair in [(False, [0.5, 1]), (True, [1, 0.5])]:
         q = QuantizedTensor(Format("e2m1", (1, 16), high_first), as_bytes([[0x21]], device), one)
         assert q.dequantize().tolist() == [pair]
@@ -79,7 +85,9 @@ def test_known_values(device):
 
 def test_partial_blocks_take_their_size_from_the_format(device):
     codes = torch.ones(192, 8, device=device).to(E4M3)
-    w = QuantizedTensor(Format("e4m3", (128, 128)), codes, torch.tensor([[1.0], [2]], device=device)).dequantize()
+    w = QuantizedTensor(
+        Format("e4m3", (128, 128)), codes, torch.tensor([[1.0], [2]], device=device)
+    ).dequantize()
     assert w[:, 0].tolist() == [1] * 128 + [2] * 64
 
 
@@ -103,7 +111,10 @@ def test_padded_and_unaligned_codes(device):
     format, scales = Format("uint4", (1, 8)), torch.rand(3, 2, device=device)
     codes = torch.randint(0, 256, (1 + 5 * 12,), dtype=torch.uint8, device=device)
     for start in (0, 1):
-        check(QuantizedTensor(format, codes[start : start + 60].view(5, 12), scales, shape=(3, 16)), torch.float32)
+        check(
+            QuantizedTensor(format, codes[start : start + 60].view(5, 12), scales, shape=(3, 16)),
+            torch.float32,
+        )
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -111,7 +122,10 @@ def test_padded_and_unaligned_codes(device):
 def test_flashinfer_layout(shape, dtype, device):
     packed = torch.randint(0, 256, (shape[0], shape[1] // 2), dtype=torch.uint8)
     scales = torch.randint(0, 127, (shape[0], -(-shape[1] // 16)), dtype=torch.uint8)
-    product = spec.E2M1[spec.nibbles(packed).long()] * scales.view(E4M3).float().repeat_interleave(16, 1)[:, : shape[1]]
+    product = (
+        spec.E2M1[spec.nibbles(packed).long()]
+        * scales.view(E4M3).float().repeat_interleave(16, 1)[:, : shape[1]]
+    )
     arguments = packed.to(device), spec.tiled(scales).to(device)
     stored = torch.tensor([562.196])
     for given_as in (stored.to(device), stored.to(device), stored, stored.bfloat16().to(device), 562.196, 3):
@@ -181,9 +195,17 @@ CODES, SCALES, INT4 = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(4, 2), Fo
         (lambda: QuantizedTensor(INT4, CODES, SCALES, global_scale=torch.ones(2)), "one value"),
         (lambda: QuantizedTensor(INT4, CODES, SCALES).dequantize(torch.int8), "dtype must be"),
         (lambda: QuantizedTensor(INT4, CODES, SCALES).dequantize(out=torch.empty(4, 15)), "out must be"),
-        (lambda: QuantizedTensor(INT4, CODES, SCALES).dequantize(torch.half, out=torch.empty(4, 16)), "out must"),
+        (
+            lambda: QuantizedTensor(INT4, CODES, SCALES).dequantize(torch.half, out=torch.empty(4, 16)),
+            "out must",
+        ),
         (lambda: QuantizedTensor(INT4, CODES, SCALES).dequantize(out=torch.empty(16).expand(4, 16)), "share"),
-        (lambda: QuantizedTensor(INT4, CODES, (x := torch.ones(4, 16))[0, :8].view(4, 2)).dequantize(out=x), "overlaps"),
+        (
+            lambda: QuantizedTensor(INT4, CODES, (x := torch.ones(4, 16))[0, :8].view(4, 2)).dequantize(
+                out=x
+            ),
+            "overlaps",
+        ),
         (lambda: dequantize_nvfp4(CODES, CODES, 1.0), "take 512 bytes, got 32"),
         (lambda: dequantize_nvfp4(CODES, torch.ones(512), 1.0), "scales must be torch.uint8"),
         (lambda: dequantize_nvfp4(CODES, CODES.repeat(16, 1), 0), "must not be 0"),

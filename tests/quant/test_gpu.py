@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from bitpress.quant import Format, Lz4Tensor, QuantizedTensor, dequantize_lz4, dequantize_nvfp4, pack_lz4, quantize
+from bitpress.quant import (
+    Format,
+    Lz4Tensor,
+    QuantizedTensor,
+    dequantize_lz4,
+    dequantize_nvfp4,
+    pack_lz4,
+    quantize,
+)
 from tests.helpers import FLOATS, assert_same, random_bits
 from tests.quant import spec
 from tests.quant.cases import KINDS, random_tensor
@@ -46,7 +54,9 @@ def test_more_than_2_31_weights(name):
     assert w[:-1].amin() > 0.5
     del w
     format = Format(q.format.element, q.format.block, global_divides=q.format.global_divides, transposed=True)
-    assert_same(QuantizedTensor(format, q.codes, q.scales, global_scale=q.global_scale).dequantize()[:, -1], last[0])
+    assert_same(
+        QuantizedTensor(format, q.codes, q.scales, global_scale=q.global_scale).dequantize()[:, -1], last[0]
+    )
     torch.cuda.empty_cache()
 
 
@@ -55,7 +65,9 @@ def test_more_than_2_31_values_in_lz4_blocks():
     q = quantize(torch.randn(1, 32768) * (torch.rand(32768) < 0.02), "int4")
     (block,), (count,), scales, *_ = pack_lz4(q)
     arguments = [block] * 65537, [count] * 65537, scales.repeat(65537), 8
-    assert_same(dequantize_lz4(*arguments, group_size=128, device="cuda")[-count:], q.dequantize(torch.half)[0])
+    assert_same(
+        dequantize_lz4(*arguments, group_size=128, device="cuda")[-count:], q.dequantize(torch.half)[0]
+    )
     torch.cuda.empty_cache()
 
 

@@ -16,7 +16,9 @@ LITERALS = bytes([0x50, 1, 2, 3, 4, 5])
 
 
 def compressed(data, level=0):
-    return lz4.block.compress(data, "high_compression" if level else "default", compression=level, store_size=False)
+    return lz4.block.compress(
+        data, "high_compression" if level else "default", compression=level, store_size=False
+    )
 
 
 def some_bytes(size, rng):
@@ -45,7 +47,11 @@ def make(counts, bits, group_size, seed=0):
     rng = random.Random(seed)
     plain = [some_bytes((count * bits + 7) // 8, rng) for count in counts]
     codes = torch.cat([codes_of(data, count, bits) for data, count in zip(plain, counts, strict=True)])
-    owner = torch.arange(len(codes)) // group_size if group_size else torch.repeat_interleave(torch.tensor(counts))
+    owner = (
+        torch.arange(len(codes)) // group_size
+        if group_size
+        else torch.repeat_interleave(torch.tensor(counts))
+    )
     groups = -(-len(codes) // group_size) if group_size else len(counts)
     scales, zeros = torch.randn(groups).half(), torch.randint(-8, 16, (groups,))
     blocks = [compressed(data, rng.choice([0, 9])) for data in plain]
@@ -53,7 +59,9 @@ def make(counts, bits, group_size, seed=0):
 
 
 @pytest.mark.parametrize("group_size", [None, 64, 5])
-@pytest.mark.parametrize(("bits", "dtype"), [(4, torch.float16), (4, torch.float32), (8, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("bits", "dtype"), [(4, torch.float16), (4, torch.float32), (8, torch.bfloat16)], ids=str
+)
 def test_equals_decompress_then_dequantize(bits, dtype, group_size, device):
     arguments, expected = make([1501, 0, 1, 6, 700], bits, group_size, bits + (group_size or 0))
     got = dequantize_lz4(*arguments, bits=bits, group_size=group_size, dtype=dtype, device=device)
@@ -66,7 +74,9 @@ def test_equals_decompress_then_dequantize(bits, dtype, group_size, device):
 def test_many_blocks_of_any_size(place, largest, bits, monkeypatch):
     monkeypatch.setattr(ops, "_LEAST_UPLOAD", 1)
     rng = random.Random(largest)
-    counts = [largest * 8 // bits] * 3 + [rng.randrange(largest * 8 // bits) for _ in range(400_000 // largest)]
+    counts = [largest * 8 // bits] * 3 + [
+        rng.randrange(largest * 8 // bits) for _ in range(400_000 // largest)
+    ]
     for group_size, dtype in [(None, torch.float16), (128, torch.float32), (100, torch.bfloat16)]:
         arguments, expected = make(counts, bits, group_size, largest)
         got = dequantize_lz4(*arguments, bits=bits, group_size=group_size, dtype=dtype, device=place)
@@ -81,7 +91,13 @@ def test_a_match_that_overlaps_itself_and_crosses_groups(device):
 
 def test_blocks_and_numbers_in_every_form():
     block, expected = compressed(b"\x21\x03"), torch.tensor([-3.5, -3, -2.5]).half()
-    for form in (block, bytearray(block), memoryview(block), np.frombuffer(block, np.uint8), torch.tensor([*block]).byte()):
+    for form in (
+        block,
+        bytearray(block),
+        memoryview(block),
+        np.frombuffer(block, np.uint8),
+        torch.tensor([*block]).byte(),
+    ):
         assert_same(dequantize_lz4([form], [3], [0.5], [8]), expected)
     assert_same(dequantize_lz4((block,), np.array([3]), np.float16([0.5]), 8), expected)
     assert_same(dequantize_lz4([block], torch.tensor([3]), torch.tensor([0.5])), expected + 4)
@@ -118,7 +134,9 @@ def damaged_blocks(count, rng):
         block = bytearray(compressed(data))
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(block) + 1)
-            block[at : at + rng.choice([1, 1, 1, 1, 0, 9999])] = rng.choice([b"\0", b"\xff", b"", rng.randbytes(1)])
+            block[at : at + rng.choice([1, 1, 1, 1, 0, 9999])] = rng.choice(
+                [b"\0", b"\xff", b"", rng.randbytes(1)]
+            )
         yield bytes(block), len(data)
 
 
@@ -156,7 +174,9 @@ def test_fuzz_against_the_lz4_package(device, backend):
                 dequantize_lz4([block], [size], [1], bits=8, device=device)
         else:
             accepted += 1
-            assert_same(dequantize_lz4([block], [size], [1], bits=8, device=device), codes_of(plain, size, 8).half())
+            assert_same(
+                dequantize_lz4([block], [size], [1], bits=8, device=device), codes_of(plain, size, 8).half()
+            )
     assert accepted > 5
 
 
@@ -177,7 +197,9 @@ def test_resident_blocks(device):
         out = Guarded(721, dtype, device)
         assert_same(resident.dequantize(out=out.tensor[1:].view(20, 36)), expected.to(dtype).view(20, 36))
         out.check()
-    compiled = torch.compile(lambda: resident.dequantize(torch.float32) * 2, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda: resident.dequantize(torch.float32) * 2, fullgraph=True, backend="aot_eager"
+    )
     assert_same(compiled(), expected.view(20, 36) * 2)
 
 

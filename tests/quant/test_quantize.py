@@ -38,7 +38,9 @@ def test_every_format_follows_its_rule(name, dtype, device):
 @pytest.mark.parametrize("name", GROUPS)
 def test_weights_of_every_magnitude_stay_finite(name, dtype, device):
     limits = torch.finfo(dtype)
-    sizes = torch.cat([finite_bits((26,), dtype).float(), torch.tensor([0, limits.max, limits.tiny, limits.tiny / 64])])
+    sizes = torch.cat(
+        [finite_bits((26,), dtype).float(), torch.tensor([0, limits.max, limits.tiny, limits.tiny / 64])]
+    )
     w = (torch.rand(30, 32) * 2 - 1).index_fill(1, torch.tensor(3), -1) * sizes[:, None]
     for x in [w, w[-8:, None]] if name == "nvfp4" else [w]:  # a global scale for each matrix
         assert check(x.to(device, dtype), name).dequantize(dtype).isfinite().all()
@@ -56,14 +58,22 @@ def test_rows_longer_than_registers_hold(device):
     check(w, "int8")
 
 
-@given(st.sampled_from(list(GROUPS)), st.sampled_from(FLOATS), st.integers(1, 70), st.integers(1, 3000), st.booleans())
+@given(
+    st.sampled_from(list(GROUPS)),
+    st.sampled_from(FLOATS),
+    st.integers(1, 70),
+    st.integers(1, 3000),
+    st.booleans(),
+)
 @settings(max_examples=100)
 def test_any_shape_on_the_cpu(name, dtype, rows, columns, wild):
     check(finite_bits((rows, columns), dtype) if wild else torch.randn(rows, columns).to(dtype), name)
 
 
 def test_ties_go_to_the_even_code(device):
-    w = torch.tensor([[0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, -6, -0.1, 0.5, -1, 1.5, -3, 4]], device=device)
+    w = torch.tensor(
+        [[0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, -6, -0.1, 0.5, -1, 1.5, -3, 4]], device=device
+    )
     assert bytes(quantize(w, "mxfp4").codes[0].tolist()).hex() == "00224466f7183a6d"
 
 

@@ -17,15 +17,20 @@ def _unit_pointer(address: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(address: tl.tensor, inside: tl.tensor, BYTES: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """1, 2 or 4 bytes as a uint32, or 0."""
-    inside = tl.broadcast_to(inside, address.shape)
-    if ARCH > 0:
-        operands = [address, inside, tl.zeros(address.shape, tl.uint32)]
+    """1, 2 or 4 bytes as a uint32, or 0. With `inside` None, every lane loads."""
+    if ARCH > 0 and inside is None:
+        x = tl.inline_asm_elementwise(
+            f"ld.global.u{8 * BYTES} $0, [$1];", "=r,l", [address], tl.uint32, False, 1
+        )
+    elif inside is None:
+        x = tl.load(_unit_pointer(address, BYTES)).to(tl.uint32)
+    elif ARCH > 0:
+        operands = [address, tl.broadcast_to(inside, address.shape), tl.zeros(address.shape, tl.uint32)]
         x = tl.inline_asm_elementwise(
             f"@$2 ld.global.u{8 * BYTES} $0, [$1];", "=r,l,b,0", operands, tl.uint32, False, 1
         )
     else:
-        x = tl.load(_unit_pointer(address, BYTES), inside, 0).to(tl.uint32)
+        x = tl.load(_unit_pointer(address, BYTES), tl.broadcast_to(inside, address.shape), 0).to(tl.uint32)
     return x
 
 

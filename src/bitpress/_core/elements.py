@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 
 from bitpress._core import kinds
-from bitpress._core.device import Words
+from bitpress._core.device import Words, funnel_left
+
+# A sum with this is rounded to a whole number, which lies in its low bits.
+WHOLE, WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -44,19 +47,28 @@ def to_float(word: tl.tensor, AT: tl.constexpr, KIND: tl.constexpr) -> tl.tensor
         x = tl.where(tl.abs(x) > 448, float("nan"), x)
     elif KIND == kinds.E8M0:
         x = as_float(tl.where(field == 255, kinds.NAN, tl.maximum(field << 23, 1 << 22)))
-    else:  # an integer in the mantissa of 2^23, which is faster than a conversion
+    else:  # an integer, left where it lies in the mantissa of a power of two whose unit is there
         OFFSET: tl.constexpr = 1 << (BITS - 1) if KIND == kinds.INT8 or KIND == kinds.INT16 else 0
-        x = as_float(field ^ (0x4B000000 | OFFSET)) - (2.0**23 + OFFSET)
+        LOW: tl.constexpr = AT % 16
+        field = (word >> (AT - LOW)) & (((1 << BITS) - 1) << LOW)
+        x = as_float(field ^ ((150 - LOW) << 23 | OFFSET << LOW)) - (2.0 ** (23 - LOW) + OFFSET)
     return x
 
 
 @triton.jit
-def _round_small(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+def _e2m1_size(x: tl.tensor) -> tl.tensor:
+    """The code of |x| in the low bits of WHOLE. It is the least of the lines through the format's steps."""
+    size = tl.abs(x)
+    fine, middle, coarse = size * 2.0 + WHOLE, size + (WHOLE + 2), size * 0.5 + (WHOLE + 4)
+    return tl.minimum(tl.minimum(as_bits(fine), as_bits(middle)), tl.minimum(as_bits(coarse), WHOLE_BITS + 7))
+
+
+@triton.jit
+def _e4m3_size(x: tl.tensor) -> tl.tensor:
     """The code of |x|. Added to a power of two whose last place is one step, it is rounded to steps."""
-    size = tl.minimum(tl.abs(x), TOP)
-    power = tl.maximum(as_bits(size) & kinds.INFINITY, (128 - BIAS) << 23)
-    steps = as_bits(size + as_float(power + ((23 - MANTISSA) << 23))) & 255
-    return steps + (power >> (23 - MANTISSA)) - ((128 - BIAS) << MANTISSA)
+    size = tl.minimum(tl.abs(x), 448.0)
+    power = tl.maximum(as_bits(size) & kinds.INFINITY, 121 << 23)
+    return (as_bits(size + as_float(power + (20 << 23))) & 255) + (power >> 20) - (121 << 3)
 
 
 @triton.jit
@@ -73,13 +85,13 @@ def from_float(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == kinds.F16:
         code = tl.where(x == x, x.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32), kinds.NAN >> 16)
     elif KIND == kinds.E2M1:
-        code = _round_small(x, 1, 1, 6.0) | (bits >> 31) << 3
+        code = _e2m1_size(x) & 7 | (bits >> 31) << 3
     elif KIND == kinds.E4M3:
-        code = _round_small(x, 3, 7, 448.0) | (bits >> 31) << 7
+        code = _e4m3_size(x) | (bits >> 31) << 7
     else:
         tl.static_assert(KIND == kinds.UINT4 or KIND == kinds.UINT8)
         HALF: tl.constexpr = 1 << (KIND % kinds.WIDTHS - 1)
-        code = as_bits(tl.minimum(tl.maximum(x, -1.0 * HALF), HALF - 1.0) + (2.0**23 * 1.5 + HALF)) & 255
+        code = as_bits(tl.minimum(tl.maximum(x, -1.0 * HALF), HALF - 1.0) + (WHOLE + HALF)) & 255
     return code
 
 
@@ -98,6 +110,12 @@ def _pack_word(x: Words, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
             True,
             1,
         )
+    elif KIND == kinds.E2M1 and len(x) == 8:  # all eight signs are cut out at once
+        word, signs = _e2m1_size(x[7]), as_bits(x[7]) >> 28
+        for k in tl.static_range(6, -1, -1):
+            word = word * 16 + _e2m1_size(x[k])
+            signs = funnel_left(signs, as_bits(x[k]), tl.full(signs.shape, 4, tl.uint32), ARCH)
+        word = (word - (WHOLE_BITS * 0x11111111 & 0xFFFFFFFF)) | (signs & 0x88888888)
     else:
         word = from_float(x[0], KIND)
         for k in tl.static_range(1, len(x)):

@@ -23,6 +23,16 @@ class Level(StrEnum):
     fast = "fast"
 
 
+class Target(StrEnum):
+    bf16 = "bf16"
+    fp16 = "fp16"
+    nvfp4 = "nvfp4"
+    mxfp4 = "mxfp4"
+    fp8 = "fp8"
+    int8 = "int8"
+    int4 = "int4"
+
+
 ArchivePath = Annotated[Path, typer.Argument(help="An archive.", readable=False)]
 Force = Annotated[bool, typer.Option("--force", help="Replace files of the same names. Other files stay.")]
 
@@ -124,3 +134,26 @@ def info(
     with one_line_errors():
         summary = summarise(path)
         print(json.dumps(summary) if as_json else as_text(summary, tensors))
+
+
+@app.command()
+def convert(
+    src: Annotated[
+        str, typer.Argument(help="A model folder, .safetensors file, archive, or hub model's name.")
+    ],
+    dst: Annotated[
+        Path,
+        typer.Argument(
+            help="The folder to write; for bf16 or fp16 also a .safetensors file.", readable=False
+        ),
+    ],
+    to: Annotated[Target, typer.Option(help="Quantized formats are written as compressed-tensors.")],
+    subfolder: Annotated[str | None, typer.Option(help="The part of SRC to convert.")] = None,
+    tensors: Annotated[bool, typer.Option("--tensors", help="Report the error of every tensor.")] = False,
+    force: Force = False,
+) -> None:
+    """Expand or quantize a checkpoint, and report the error that this introduces."""
+    from bitpress.cli import conversion
+
+    with one_line_errors():
+        conversion.run(src, dst, to.value, subfolder, force, tensors)

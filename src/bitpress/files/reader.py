@@ -53,21 +53,10 @@ class TensorFile:
         return {key: value for metadata in found for key, value in metadata.items()} if found else None
 
     def get_shape(self, name: str) -> torch.Size:
-        tensor = self._find(name)[2]
-        if tensor.dtype != "F4":
-            return torch.Size(tensor.shape)
-        if tensor.shape[-1] % 2:
-            raise ValueError(
-                f"tensor {name!r} has rows of an odd number of 4-bit values, which torch cannot hold"
-            )
-        return torch.Size((*tensor.shape[:-1], tensor.shape[-1] // 2))  # torch counts pairs
+        return torch_shape(self._find(name)[2])
 
     def get_dtype(self, name: str) -> torch.dtype:
-        stored = self._find(name)[2].dtype
-        dtype = getattr(torch, st.DTYPES.get(stored, (None,))[0] or "", None)
-        if not isinstance(dtype, torch.dtype):
-            raise ValueError(f"tensor {name!r} has dtype {stored!r}, which torch lacks")
-        return dtype
+        return torch_dtype(self._find(name)[2])
 
     def get_tensor(self, name: str) -> torch.Tensor:
         return self._get_tensors([name])[name]
@@ -112,14 +101,7 @@ class TensorFile:
         return clone_bytes(data[start - skipped : stop - skipped], self._device)
 
     def _load(self, loads: list[Load]) -> None:
-        if self._archive.file.closed:
-            raise ValueError(f"{self._archive.path} has been closed")
-        if self._device.type == "cuda":
-            load_to_gpu(self._archive, loads, self._device)
-        else:
-            with map_ahead(lambda load: self._archive.decode(*load), loads) as results:
-                for _ in results:
-                    pass
+        _load(self._archive, loads, self._device)
 
 
 class TensorSlice:
@@ -153,6 +135,41 @@ class TensorSlice:
             found = self._file.get_tensor(self._name)[key]
         alone = found.is_contiguous() and found.nbytes == found.untyped_storage().nbytes()
         return found if alone else found.clone(memory_format=torch.contiguous_format)
+
+
+def torch_shape(tensor: st.Tensor) -> torch.Size:
+    if tensor.dtype != "F4":
+        return torch.Size(tensor.shape)
+    if tensor.shape[-1] % 2:
+        raise ValueError(
+            f"tensor {tensor.name!r} has rows of an odd number of 4-bit values, which torch cannot hold"
+        )
+    return torch.Size((*tensor.shape[:-1], tensor.shape[-1] // 2))  # torch counts pairs
+
+
+def torch_dtype(tensor: st.Tensor) -> torch.dtype:
+    dtype = getattr(torch, st.DTYPES.get(tensor.dtype, (None,))[0] or "", None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"tensor {tensor.name!r} has dtype {tensor.dtype!r}, which torch lacks")
+    return dtype
+
+
+def load_part(archive: Archive, member: Member, part: Part, device: torch.device) -> torch.Tensor:
+    """A part's bytes."""
+    data = empty(part.size, torch.uint8, device)
+    _load(archive, _loads(member, part, part.pieces, data), device)
+    return data
+
+
+def _load(archive: Archive, loads: list[Load], device: torch.device) -> None:
+    if archive.file.closed:
+        raise ValueError(f"{archive.path} has been closed")
+    if device.type == "cuda":
+        load_to_gpu(archive, loads, device)
+    else:
+        with map_ahead(lambda load: archive.decode(*load), loads) as results:
+            for _ in results:
+                pass
 
 
 def _loads(member: Member, part: Part, pieces: list[Piece], data: torch.Tensor) -> list[Load]:

@@ -19,7 +19,7 @@ from bitpress.files.index import Member, checksum
 Advance = Callable[[int], None]
 
 
-def _restore(archive: Archive, member: Member, out: BinaryIO | None, advance: Advance) -> None:
+def restore_member(archive: Archive, member: Member, out: BinaryIO | None, advance: Advance) -> None:
     def decode(place: Place) -> Bytes:
         data = np.empty(place.piece.size, np.uint8)
         archive.decode(place, torch.from_numpy(data))
@@ -39,7 +39,7 @@ def _restore(archive: Archive, member: Member, out: BinaryIO | None, advance: Ad
 
 def verify(archive: Archive, advance: Advance) -> None:
     for member in archive.index.originals():
-        _restore(archive, member, None, advance)
+        restore_member(archive, member, None, advance)
 
 
 def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> Path:
@@ -56,7 +56,7 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
             raise ValueError(f"{goal} is the archive being unpacked")
     if folders is None:
         with atomic.new_file(goals[0], replace, members[0].mode) as out:
-            _restore(archive, members[0], out, advance)
+            restore_member(archive, members[0], out, advance)
         return goals[0]
     with atomic.new_folder(target, replace) as partial:
         for name, mode in sorted(folders.items()):
@@ -64,7 +64,7 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
         for member in members:
             with atomic.durable_file(_inside(partial, member.name), member.mode | 0o400) as out:
                 if member.copy_of is None:
-                    _restore(archive, member, out, advance)
+                    restore_member(archive, member, out, advance)
                     continue
                 with _inside(partial, members[member.copy_of].name).open("rb") as original:
                     shutil.copyfileobj(original, out)

@@ -58,12 +58,12 @@ def find(source: str) -> Source:
 
 
 def _from_hub(name: str) -> Source:
-    folder = _download(name, ignore_patterns=OTHER_WEIGHTS)
+    folder = download(name, ignore_patterns=OTHER_WEIGHTS)
     # A subfolder that has a config but no safetensors needs its pickles.
     bare = [path.parent for path in folder.rglob("config.json") if not any(path.parent.glob("*.safetensors"))]
     needed = [f"{path.relative_to(folder).as_posix()}/*pytorch_model*.bin" for path in bare if path != folder]
     if needed:
-        _download(name, allow_patterns=needed, revision=folder.name)
+        download(name, allow_patterns=needed, revision=folder.name)
 
     def wanted(file: str) -> bool:
         return any(fnmatch(file, p) for p in needed) or not any(fnmatch(file, p) for p in OTHER_WEIGHTS)
@@ -79,7 +79,7 @@ def _from_hub(name: str) -> Source:
     return _scan_folder(folder, wanted)._replace(note=note)
 
 
-def _download(name: str, **choice: object) -> Path:
+def download(name: str, **choice: object) -> Path:
     looks_local = not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or st.is_named_so(name)
     if looks_local or ("/" in name and Path(name).parent.exists()):
         raise FileNotFoundError(errno.ENOENT, "no such file or folder", name)

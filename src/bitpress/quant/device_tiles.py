@@ -12,7 +12,11 @@ from bitpress._core.elements import from_float, pack, to_float
 @triton.jit
 def find_tile(tiles_down: tl.tensor, tiles_across: tl.tensor) -> Words:
     """This program's matrix, and its tile's place down and across it."""
-    program, down, across = tl.program_id(0).to(tl.uint32), tiles_down.to(tl.uint32), tiles_across.to(tl.uint32)
+    program, down, across = (
+        tl.program_id(0).to(tl.uint32),
+        tiles_down.to(tl.uint32),
+        tiles_across.to(tl.uint32),
+    )
     band = program // across
     matrix = band // down
     return matrix.to(tl.int64), (band - matrix * down).to(tl.int32), (program - band * across).to(tl.int32)

@@ -76,6 +76,7 @@ def _place(part: object) -> object:
 
 
 _expand_op = register(
-    "dequantize_nvfp4_into(Tensor(a!) out, Tensor packed, Tensor scales, Tensor? divisor, float number) -> ()",
+    "dequantize_nvfp4_into(Tensor(a!) out, Tensor packed, Tensor scales, Tensor? divisor,"
+    " float number) -> ()",
     _expand_into,
 )

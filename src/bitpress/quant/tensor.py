@@ -1,5 +1,6 @@
 """Quantized weights, and their expansion."""
 
+import operator
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -13,7 +14,6 @@ from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
 from bitpress.quant.format import MAX_LENGTH, SCALES, Format, float_kind
 
-_PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
 _CODE_DTYPES = {
     "e2m1": torch.float4_e2m1fn_x2,
     "e4m3": torch.float8_e4m3fn,
@@ -72,7 +72,24 @@ class QuantizedTensor:
             floats = (torch.bfloat16, torch.float16, torch.float32)
             self.column_scales = _part(column_scales, "column_scales", codes, floats, (columns,)).float()
         self.global_scale = _global_scale(global_scale, codes, stack)
-        self._layout = _layout(format, self.shape, self._parts())
+        self._adopt(_layout(format, self.shape, self._parts()), self._parts())
+
+    @classmethod
+    def _of(cls, layout: ops.Layout, parts: Sequence[Any]) -> "QuantizedTensor":
+        """From parts that are known to fit."""
+        q = cls.__new__(cls)
+        q._adopt(layout, parts)
+        return q
+
+    def _adopt(self, layout: ops.Layout, parts: Sequence[Any]) -> None:
+        self._layout, self.format, self.shape = layout, layout.format, layout.shape
+        self.codes, self.scales, self.zero_points, self.group_index, self.column_scales, self.global_scale = (
+            parts
+        )
+        # Inductor cannot pass an e8m0 tensor to an operator that fills another.
+        self._raw_scales = (
+            self.scales.view(torch.uint8) if layout.scale_dtype is torch.float8_e8m0fnu else self.scales
+        )
 
     @property
     def device(self) -> torch.device:
@@ -86,27 +103,47 @@ class QuantizedTensor:
         device = checks.usable_device(device)
         if device == self.device:
             return self
-        moved: list[Any] = [p.to(device) if isinstance(p, torch.Tensor) else p for p in self._parts()]
-        return QuantizedTensor(self.format, shape=self.shape, **dict(zip(_PARTS, moved, strict=True)))
+        return self._of(
+            self._layout, [p.to(device) if isinstance(p, torch.Tensor) else p for p in self._parts()]
+        )
 
-    def dequantize(self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    def dequantize(
+        self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """The weights as bf16, fp16 or fp32, rounded once to nearest even. Does not wait for a GPU.
 
         `dtype` defaults to that of `out`, or to bf16. The CPU and every GPU give the same bits.
         """
         out = output_for(self.shape, self.device, dtype, out, torch.bfloat16)
         if torch.compiler.is_compiling():
-            expand_in_graph(self.format, self._parts(), out)
+            _expand_in_graph(self, out)
         else:
             expand(self._layout, self._parts(), out)
         return out
 
+    def __getitem__(self, index: int) -> "QuantizedTensor":
+        """One entry of the first dimension of stacked matrices, such as an expert. Shares memory."""
+        if len(self.shape) < 3:
+            raise IndexError("only stacked matrices can be indexed; index the result of dequantize()")
+        parts, index = list(self._parts()), operator.index(index)
+        parts[:3] = [None if part is None else part[index] for part in parts[:3]]
+        if self._layout.global_scales > 1:
+            parts[-1] = parts[-1].view(self.shape[:-2])[index]
+        return self._of(_layout(self.format, self.shape[1:], parts), parts)
+
     def __repr__(self) -> str:
-        kind = f"{self.format.element} in blocks of {self.format.block}"
-        return f"QuantizedTensor({kind}, shape={tuple(self.shape)}, device='{self.device}', nbytes={self.nbytes})"
+        facts = f"shape={tuple(self.shape)}, device='{self.device}', nbytes={self.nbytes}"
+        return f"QuantizedTensor({self.format.element} in blocks of {self.format.block}, {facts})"
 
     def _parts(self) -> tuple[Any, ...]:
-        return self.codes, self.scales, self.zero_points, self.group_index, self.column_scales, self.global_scale
+        return (
+            self.codes,
+            self.scales,
+            self.zero_points,
+            self.group_index,
+            self.column_scales,
+            self.global_scale,
+        )
 
 
 def _part(
@@ -164,7 +201,9 @@ def _layout(format: Format, shape: Sequence[int], parts: Sequence[Any]) -> ops.L
     codes, scales, *optional, scale = parts
     count = scale.numel() if isinstance(scale, torch.Tensor) else int(scale is not None)
     present = [part is not None for part in optional]
-    return ops.Layout(format, tuple(shape), (codes.shape[-2], codes.shape[-1]), scales.dtype, count, *present)
+    return ops.Layout(
+        format, torch.Size(shape), (codes.shape[-2], codes.shape[-1]), scales.dtype, count, *present
+    )
 
 
 def output_for(
@@ -206,17 +245,29 @@ def expand(layout: ops.Layout, parts: Sequence[Any], out: torch.Tensor) -> None:
     ops.run(plan, out.device, (*addresses, bits), (parts, out))
 
 
-def expand_in_graph(format: Format, parts: Sequence[Any], out: torch.Tensor) -> None:
-    *tensors, scale = parts
+def _expand_in_graph(q: QuantizedTensor, out: torch.Tensor) -> None:
+    format, scale = q.format, q.global_scale
+    tensors = q.codes, q._raw_scales, q.zero_points, q.group_index, q.column_scales
     tensor, number = (scale, None) if isinstance(scale, torch.Tensor) else (None, scale)
     flags = [format.high_first, format.tiled_scales, format.global_divides, format.transposed]
-    _expand_op(out, *tensors, tensor, number, format.element, format.block, format.rounding, flags)
+    _expand_op(
+        out,
+        *tensors,
+        tensor,
+        number,
+        q._layout.scale_dtype,
+        format.element,
+        format.block,
+        format.rounding,
+        flags,
+    )
 
 
 def _expand_into(out: torch.Tensor, *arguments: Any) -> None:
-    *tensors, tensor, number, element, block, rounding, (*flags, transposed) = arguments
+    *tensors, tensor, number, scale_dtype, element, block, rounding, (*flags, transposed) = arguments
     format = Format(element, tuple(block), *flags, rounding, transposed)  # type: ignore[call-arg]
     parts = [None if part is None else part.contiguous() for part in (*tensors, tensor)]
+    parts[1] = tensors[1].contiguous().view(scale_dtype)
     if number is not None:
         parts[-1] = number
     expand(_layout(format, out.shape, parts), parts, out)
@@ -224,7 +275,7 @@ def _expand_into(out: torch.Tensor, *arguments: Any) -> None:
 
 _expand_op = register(
     "dequantize_into(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index,"
-    " Tensor? column_scales, Tensor? global_scale, float? global_number, str element, int[] block,"
-    " str rounding, bool[] flags) -> ()",
+    " Tensor? column_scales, Tensor? global_scale, float? global_number, ScalarType scale_dtype,"
+    " str element, int[] block, str rounding, bool[] flags) -> ()",
     _expand_into,
 )

@@ -89,9 +89,11 @@ def encode(at: Addresses, sizes: Sizes, variant: Variant, first: int, stop: int)
     for line in range(first, stop):
         global_scale = f32(1)
         if variant.scale == kinds.E4M3:
-            top = min(peaks[1 + line // sizes.rows], job.NVFP4_LARGEST_PEAK)
+            top = min(peaks[line // sizes.rows], job.NVFP4_LARGEST_PEAK)
             if top:
-                global_scale = min(f32(1) / as_float(top) * f32(job.NVFP4_RANGE), f32(job.NVFP4_LARGEST_GLOBAL))
+                global_scale = min(
+                    f32(1) / as_float(top) * f32(job.NVFP4_RANGE), f32(job.NVFP4_LARGEST_GLOBAL)
+                )
             pointer(at.global_scales, i32)[line // sizes.rows] = as_bits(global_scale)
         weights = at.weights + line * sizes.columns * size
         for column in range(0, sizes.columns, RUN):
@@ -104,10 +106,12 @@ def encode(at: Addresses, sizes: Sizes, variant: Variant, first: int, stop: int)
                 else:
                     pointer(few, i32)[0] = _peak(weights, variant.source, sizes.columns)
                 if _peak(few, kinds.F32, groups) >= kinds.INFINITY:
-                    peaks[0] = 1
+                    pointer(at.refusal, i32)[0] = 1
                     return
                 scales = at.scales + (line * sizes.scale_columns + column // max(group, 1)) * scale_size
-                _choose_scales(few, groups, global_scale, sizes.largest_scale, variant.element, variant.scale, scales)
+                _choose_scales(
+                    few, groups, global_scale, sizes.largest_scale, variant.element, variant.scale, scales
+                )
                 repeat(few, 0, count, group, many)
             for i in range(count):
                 x[i] /= y[i]

@@ -15,7 +15,8 @@ class Addresses(NamedTuple):
     codes: int
     scales: int
     global_scales: int
-    peaks: int  # int32, zeroed: first a flag for NaN or infinity, then the bits of each matrix's peak
+    peaks: int  # int32, zeroed: for a global scale, the bits of each matrix's largest magnitude
+    refusal: int  # an int32 in host memory, zeroed, which a NaN or infinity sets
 
 
 class Sizes(NamedTuple):

@@ -1,7 +1,7 @@
 """The Triton kernels that quantize. job.py names their arguments.
 
-A lane takes a unit of a row, and ACROSS lanes lie along it. A program covers one such tile, or for
-a scale a row, its whole rows: once for their peaks and once more, from the cache, for the codes.
+ACROSS lanes lie along a row, and each holds HELD units of it in registers. Where a row has one
+scale and is longer than that, its rest is read twice: for the peak, and from the cache for the codes.
 """
 
 import triton
@@ -43,6 +43,26 @@ def _peak(values: Words) -> tl.tensor:
 
 
 @triton.jit
+def _peak_from(
+    weights: tl.tensor,
+    left: tl.tensor,
+    columns: tl.tensor,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
+    KIND: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """The peak of a lane's units in a row, from number FIRST on."""
+    at, peak = tl.full((), FIRST * STEP, tl.int64), left * 0
+    while at < columns:
+        address = weights + at * (KIND % kinds.WIDTHS // 8)
+        peak = tl.maximum(peak, _peak(_load_unit(address, left - at.to(tl.int32), KIND, ALIGNED, ARCH)))
+        at += STEP
+    return peak
+
+
+@triton.jit
 def _share_peak(peak: tl.tensor, AMONG: tl.constexpr) -> tl.tensor:
     if AMONG > 1:
         shared = tl.max(tl.reshape(peak, (tiles.LANES // AMONG, AMONG)), 1, keep_dims=True)
@@ -68,7 +88,7 @@ def peak_kernel(
     for k in tl.static_range(UNITS):
         at = (k * tiles.LANES + tl.arange(0, tiles.LANES)) * job.UNIT
         values += _load_unit(weights + at * BYTES, left - at, SOURCE, ALIGNED, ARCH)
-    peak, so_far = tl.max(_peak(values), 0), pointer(peaks, tl.int32) + 1 + matrix
+    peak, so_far = tl.max(_peak(values), 0), pointer(peaks, tl.int32) + matrix
     if peak > tl.load(so_far):  # even a stale value spares most programs the atomic
         tl.atomic_max(so_far, peak, sem="relaxed")
 
@@ -90,7 +110,9 @@ def _choose_scale(
             TOP: tl.constexpr = 448.0 if ELEMENT == kinds.E4M3 else 7.5 if ELEMENT == kinds.UINT4 else 127.5
             code = from_float(tl.where(peak == 0, 1.0, tl.div_rn(size, TOP)), SCALE)
             # A subnormal scale is so coarse that rounding it down would clip weights.
-            code += (code < 1 << (7 if SCALE == kinds.BF16 else 10 if SCALE == kinds.F16 else 23)).to(tl.uint32)
+            code += (code < 1 << (7 if SCALE == kinds.BF16 else 10 if SCALE == kinds.F16 else 23)).to(
+                tl.uint32
+            )
         code = tl.minimum(code, largest.to(tl.uint32))
         divisor = to_float(code, 0, SCALE)
     return code, divisor
@@ -115,6 +137,18 @@ def _store_codes(
 
 
 @triton.jit
+def _divide(values: Words, divisor: tl.tensor, SCALE: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    if SCALE == kinds.E8M0:  # a power of two up to 2^125, whose reciprocal is exact
+        reciprocal = as_float((254 << 23) - (as_bits(divisor) & kinds.INFINITY))
+        quotients: Words = ()
+        for k in tl.static_range(len(values)):
+            quotients += (values[k] * reciprocal,)
+    else:
+        quotients = divide_all(values, divisor, ARCH)
+    return quotients
+
+
+@triton.jit
 def encode_kernel(
     addresses: Words,
     sizes: Words,
@@ -128,59 +162,59 @@ def encode_kernel(
     ALIGNED: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A lane keeps the first HELD of a row's units in registers between the two passes."""
-    weights, codes, scales, global_scales, peaks = addresses
+    weights, codes, scales, global_scales, peaks, refusal = addresses
     rows, columns, code_row_step, scale_columns, largest_scale = sizes
     BYTES: tl.constexpr = SOURCE % kinds.WIDTHS // 8
     EACH: tl.constexpr = 8 // (ELEMENT % kinds.WIDTHS)
     SCALE_BYTES: tl.constexpr = SCALE % kinds.WIDTHS // 8
     STEP: tl.constexpr = ACROSS * job.UNIT
+    AMONG: tl.constexpr = GROUP // job.UNIT if GROUP else ACROSS  # lanes that share a scale
 
     matrix, tile_down, tile_across = find_tile(grid[0], grid[1])
     lane = tl.arange(0, tiles.LANES)
     row = tile_down * (tiles.LANES // ACROSS) + lane // ACROSS
-    column = tile_across * STEP + lane % ACROSS * job.UNIT
+    column = tile_across * (HELD * STEP) + lane % ACROSS * job.UNIT
     left = tl.where(row < rows.to(tl.int32), columns.to(tl.int32) - column, 0)
     line = matrix * rows + row
     weights += (line * columns + column) * BYTES
     codes += line * code_row_step + column // EACH
+    scales += (line * scale_columns + (column // GROUP if GROUP else 0)) * SCALE_BYTES
 
     held: Words = ()
     for k in tl.static_range(HELD):
         held += (_load_unit(weights + k * STEP * BYTES, left - k * STEP, SOURCE, ALIGNED, ARCH),)
-    peak = _peak(held[0])
-    for k in tl.static_range(1, HELD):
-        peak = tl.maximum(peak, _peak(held[k]))
-    if GROUP == 0:
-        at = tl.full((), HELD * STEP, tl.int64)
-        while at < columns:
-            values = _load_unit(weights + at * BYTES, left - at.to(tl.int32), SOURCE, ALIGNED, ARCH)
-            peak = tl.maximum(peak, _peak(values))
-            at += STEP
-    AMONG: tl.constexpr = GROUP // job.UNIT if GROUP else ACROSS
-    peak = _share_peak(peak, AMONG)
-    store(peaks + lane * 0, peak, peak >= kinds.INFINITY, 4, ARCH)
 
     global_scale = 1.0
     if SCALE == kinds.E4M3:
-        top = as_float(tl.minimum(tl.load(pointer(peaks, tl.int32) + 1 + matrix), job.NVFP4_LARGEST_PEAK))
+        top = as_float(tl.minimum(tl.load(pointer(peaks, tl.int32) + matrix), job.NVFP4_LARGEST_PEAK))
         global_scale = tl.minimum(tl.div_rn(1.0, top) * job.NVFP4_RANGE, job.NVFP4_LARGEST_GLOBAL)
         global_scale = tl.where(top == 0, 1.0, global_scale)
         bits = tl.broadcast_to(as_bits(global_scale), lane.shape)
         store(global_scales + matrix * 4 + lane * 0, bits, (row | column) == 0, 4, ARCH)
-    code, divisor = _choose_scale(peak, global_scale, largest_scale, ELEMENT, SCALE)
-    scales += (line * scale_columns + (column // GROUP if GROUP else 0)) * SCALE_BYTES
-    store(scales, code, (left > 0) & (lane % AMONG == 0), SCALE_BYTES, ARCH)
 
     for k in tl.static_range(HELD):
-        quotients = divide_all(held[k], divisor, ARCH)
+        if GROUP > 0 or k == 0:
+            peak = _peak(held[k])
+            if GROUP == 0:
+                for other in tl.static_range(1, HELD):
+                    peak = tl.maximum(peak, _peak(held[other]))
+                peak = tl.maximum(peak, _peak_from(weights, left, columns, HELD, STEP, SOURCE, ALIGNED, ARCH))
+            peak = _share_peak(peak, AMONG)
+            code, divisor = _choose_scale(peak, global_scale, largest_scale, ELEMENT, SCALE)
+            leads = (left > k * STEP) & (lane % AMONG == 0)
+            store(scales + k * (ACROSS // AMONG) * SCALE_BYTES, code, leads, SCALE_BYTES, ARCH)
+            store(refusal + lane * 0, peak, leads & (peak >= kinds.INFINITY), 4, ARCH)
+        quotients = _divide(held[k], divisor, SCALE, ARCH)
         _store_codes(codes + k * STEP // EACH, quotients, left - k * STEP, ELEMENT, ALIGNED, ARCH)
+
     if GROUP == 0:
         at = tl.full((), HELD * STEP, tl.int64)
         while at < columns:
             rest = left - at.to(tl.int32)
-            quotients = divide_all(_load_unit(weights + at * BYTES, rest, SOURCE, ALIGNED, ARCH), divisor, ARCH)
-            _store_codes(codes + at // EACH, quotients, rest, ELEMENT, ALIGNED, ARCH)
+            values = _load_unit(weights + at * BYTES, rest, SOURCE, ALIGNED, ARCH)
+            _store_codes(
+                codes + at // EACH, _divide(values, divisor, SCALE, ARCH), rest, ELEMENT, ALIGNED, ARCH
+            )
             at += STEP
 
 

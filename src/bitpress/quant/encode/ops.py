@@ -1,18 +1,23 @@
 """Plans and runs quantizations."""
 
+import ctypes
+from dataclasses import replace
 from functools import lru_cache, partial
-from math import frexp, prod
+from math import frexp
+from typing import NamedTuple
 
 import torch
 
-from bitpress._core import backend
+from bitpress._core import backend, kinds
 from bitpress._core.checks import resolved
+from bitpress._core.flag import Flag
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.lazy import load
 from bitpress._core.memory import empty
 from bitpress._core.threads import spread
 from bitpress.quant import tiles
 from bitpress.quant.encode.job import UNIT, Addresses, Sizes, Variant
+from bitpress.quant.expand.ops import Layout
 from bitpress.quant.format import ELEMENTS, MAX_LENGTH, SCALES, Format, float_kind
 from bitpress.quant.tensor import QuantizedTensor
 
@@ -26,7 +31,20 @@ PRESETS = {
 }
 GROUP_SIZES = (0, 16, 32, 64, 128, 256)
 _CPU_GRAIN = 1 << 17  # values that are worth a thread
-_MOST_HELD = 4  # units of a row that a lane keeps in registers
+# Units that a lane keeps in registers: where rows have groups, and at most where they have one scale.
+_GROUPS_HELD, _MOST_HELD = 2, 4
+
+
+class Plan(NamedTuple):
+    layout: Layout
+    codes: tuple[int, ...]
+    scales: tuple[int, ...]
+    matrices: int
+    sizes: Sizes
+    variant: Variant
+    tiled_sizes: tuple[int, ...]  # the rest is for a GPU
+    grid: tuple[int, int]
+    tile: tuple[int, int]
 
 
 @outside_graphs
@@ -45,29 +63,33 @@ def quantize(w: torch.Tensor, format: str, *, group_size: int | None = None) -> 
     """
     w = resolved(w, "w")
     refuse_capture(w, "quantize()", "it waits to learn whether all weights are finite")
-    layout, scale_dtype, sizes, variant = _plan(format, group_size, w.dtype, w.shape)
-    w, stack, device = w.detach().contiguous(), w.shape[:-2], w.device
-    codes = empty((*stack, sizes.rows, sizes.code_row_step), torch.uint8, device)
-    scales = empty((*stack, sizes.rows, sizes.scale_columns), scale_dtype, device)
-    global_scale = torch.empty(stack, dtype=torch.float32, device=device) if layout.global_divides else None
-    peaks = torch.zeros(1 + (stack.numel() if layout.global_divides else 0), dtype=torch.int32, device=device)
+    plan, device = _plan(format, group_size, w.dtype, w.shape), w.device
+    w, on_gpu = w.contiguous(), backend.uses_triton(device)
+    codes, scales = (
+        empty(plan.codes, torch.uint8, device),
+        empty(plan.scales, plan.layout.scale_dtype, device),
+    )
+    global_scale = peaks = None
+    if plan.layout.global_scales:
+        global_scale = torch.empty(w.shape[:-2], dtype=torch.float32, device=device)
+        peaks = torch.zeros(plan.layout.global_scales, dtype=torch.int32, device=device)
     parts = (w, codes, scales, global_scale, peaks)
-    if w.numel():
-        addresses = Addresses(*(0 if part is None else part.data_ptr() for part in parts))
-        (_on_gpu if backend.uses_triton(device) else _on_cpu)(parts, addresses, sizes, variant)
-    else:
-        scales.view(torch.uint8).zero_()
-        global_scale = None
-    q = QuantizedTensor(layout, codes, scales, shape=w.shape, global_scale=global_scale)
-    if peaks.tolist()[0]:
+    with Flag(device) as refusal:
+        at = Addresses._make([*(0 if part is None else part.data_ptr() for part in parts), refusal.address])
+        if not w.numel():
+            scales.view(torch.uint8).zero_()
+        elif on_gpu:
+            _on_gpu(plan, at, device)
+        else:
+            _on_cpu(plan, at, (parts, refusal))
+        q = QuantizedTensor._of(plan.layout, (codes, scales, None, None, None, global_scale))
+    if refusal.raised:
         raise ValueError("w holds NaN or infinite values, which cannot be quantized")
     return q
 
 
 @lru_cache(1024)
-def _plan(
-    name: str, group_size: int | None, dtype: torch.dtype, shape: torch.Size
-) -> tuple[Format, torch.dtype, Sizes, Variant]:
+def _plan(name: str, group_size: int | None, dtype: torch.dtype, shape: torch.Size) -> Plan:
     if name not in PRESETS:
         raise ValueError(f"format must be one of {list(PRESETS)}, got {name!r}")
     source, (format, scale_dtype) = float_kind(dtype, "w"), PRESETS[name]
@@ -77,11 +99,31 @@ def _plan(
         allowed = format.block[1:] if scale_dtype else GROUP_SIZES
         if group_size not in allowed:
             raise ValueError(f"group_size for {name} must be one of {list(allowed)}, got {group_size!r}")
-        format = Format(format.element, (1, int(group_size)), global_divides=format.global_divides)
-    rows, columns = shape[-2:]
-    sizes = Sizes(rows, columns, format.row_bytes(columns), format.grid(rows, columns)[1], _largest(name, dtype))
-    scale_dtype = scale_dtype or dtype
-    return format, scale_dtype, sizes, Variant(source, ELEMENTS[format.element], SCALES[scale_dtype], format.block[1])
+        format = replace(format, block=(1, int(group_size)))
+    (rows, columns), matrices = shape[-2:], shape[:-2].numel()
+    row_bytes, groups = format.row_bytes(columns), format.grid(rows, columns)[1]
+    global_scales = matrices if format.global_divides and shape.numel() else 0
+    layout = Layout(
+        format, shape, (rows, row_bytes), scale_dtype or dtype, global_scales, False, False, False
+    )
+    sizes = Sizes(rows, columns, row_bytes, groups, _largest(name, dtype))
+    variant = Variant(source, ELEMENTS[format.element], SCALES[layout.scale_dtype], format.block[1])
+    codes, scales = (*shape[:-1], row_bytes), (*shape[:-1], groups)
+    return Plan(layout, codes, scales, matrices, sizes, variant, *_tile(sizes, variant.group))
+
+
+def _tile(sizes: Sizes, group: int) -> tuple[tuple[int, ...], tuple[int, int], tuple[int, int]]:
+    count = sizes.rows * sizes.columns
+    if group and sizes.columns % group == 0 and count <= MAX_LENGTH:  # as one row, which leaves no lane idle
+        sizes = Sizes(1, count, sizes.rows * sizes.code_row_step, count // group, sizes.largest_scale)
+    units = max(-(-sizes.columns // UNIT), 1)
+    if group:
+        across, held = tiles.lanes_across(-(-units // _GROUPS_HELD), 16), _GROUPS_HELD
+    else:
+        across = next((lanes for lanes in (8, 32) if units <= lanes * _MOST_HELD), tiles.LANES)
+        held = min(-(-units // across), _MOST_HELD)
+    grid = -(-sizes.rows // (tiles.LANES // across)), -(-units // (across * held)) if group else 1
+    return tuple(sizes), grid, (across, held)
 
 
 def _largest(name: str, dtype: torch.dtype) -> int:
@@ -92,36 +134,26 @@ def _largest(name: str, dtype: torch.dtype) -> int:
     return int(scale.view(torch.int32 if dtype.itemsize == 4 else torch.int16))
 
 
-def _on_gpu(parts: tuple[torch.Tensor | None, ...], at: Addresses, sizes: Sizes, variant: Variant) -> None:
-    w, kernels = parts[0], load("bitpress.quant.encode.kernels")
-    assert w is not None
-    launch = partial(load("bitpress._core.launch").launch, w.device.index)
-    matrices, count, group = prod(w.shape[:-2]), sizes.rows * sizes.columns, variant.group
-    if at.global_scales:
-        each, aligned = -(-count // tiles.PEAK_TILE), not (at.weights % 16 or count % UNIT)
+def _on_gpu(plan: Plan, at: Addresses, device: torch.device) -> None:
+    kernels, launch = load("bitpress.quant.encode.kernels"), load("bitpress._core.launch").launch
+    if at.peaks:
+        count = plan.sizes.rows * plan.sizes.columns
+        each, kind = (
+            -(-count // tiles.PEAK_TILE),
+            (plan.variant.source, not (at.weights % 16 or count % UNIT)),
+        )
         arguments = (at.weights, at.peaks), (count, each)
-        launch((kernels.PEAK,), (matrices * each,), arguments, (variant.source, aligned))
-    if group and sizes.columns % group == 0 and count <= MAX_LENGTH:  # as one row, which leaves no lane idle
-        sizes = Sizes(1, count, sizes.rows * sizes.code_row_step, count // group, sizes.largest_scale)
-    units = -(-sizes.columns // UNIT)
-    if group:
-        across, held = tiles.lanes_across(units, 16), 1
-    else:
-        across = next((lanes for lanes in (8, 32) if units <= lanes * _MOST_HELD), tiles.LANES)
-        held = min(-(-units // across), _MOST_HELD)
-    grid = -(-sizes.rows // (tiles.LANES // across)), -(-units // across) if group else 1
-    constants = (*variant, across, held, not (at.weights % 16 or sizes.columns % UNIT))
-    launch((kernels.ENCODE,), (matrices * prod(grid),), (tuple(at), tuple(sizes), grid), constants)
+        launch(device.index, (kernels.PEAK,), (plan.matrices * each,), arguments, kind)
+    constants = (*plan.variant, *plan.tile, not (at.weights % 16 or plan.sizes.columns % UNIT))
+    programs = plan.matrices * plan.grid[0] * plan.grid[1]
+    launch(device.index, (kernels.ENCODE,), (programs,), (tuple(at), plan.tiled_sizes, plan.grid), constants)
 
 
-def _on_cpu(parts: tuple[torch.Tensor | None, ...], at: Addresses, sizes: Sizes, variant: Variant) -> None:
-    w, cpu, peaks = parts[0], load("bitpress.quant.encode.cpu"), parts[-1]
-    assert w is not None
-    assert peaks is not None
-    count = sizes.rows * sizes.columns
-    for matrix in range(len(peaks) - 1):
-        start = at.weights + matrix * count * w.itemsize
-        found = spread(partial(cpu.find_peak, start, variant.source), count, 8 * _CPU_GRAIN, parts)
-        peaks[1 + matrix] = max(found)
-    lines = w.numel() // sizes.columns
-    spread(partial(cpu.encode, at, sizes, variant), lines, -(-_CPU_GRAIN // sizes.columns), parts)
+def _on_cpu(plan: Plan, at: Addresses, owners: object) -> None:
+    cpu, (rows, columns, *_), source = load("bitpress.quant.encode.cpu"), plan.sizes, plan.variant.source
+    for matrix in range(plan.layout.global_scales):
+        start = at.weights + matrix * rows * columns * (source % kinds.WIDTHS // 8)
+        found = spread(partial(cpu.find_peak, start, source), rows * columns, 8 * _CPU_GRAIN, owners)
+        ctypes.c_int32.from_address(at.peaks + 4 * matrix).value = max(found)
+    work = partial(cpu.encode, at, plan.sizes, plan.variant)
+    spread(work, plan.matrices * rows, -(-_CPU_GRAIN // columns), owners)

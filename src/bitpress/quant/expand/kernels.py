@@ -2,15 +2,16 @@
 
 A lane takes UNIT neighbouring codes from each of DEPTH rows, and ACROSS lanes lie along a row. A UNIT
 is 16 bytes of output, or one value where nothing is aligned. With TURNED, the output runs down the
-columns: DEPTH equals UNIT, and a lane transposes its square by storing it column by column.
+columns: DEPTH is those 16 bytes, and a lane transposes its values by storing them column by column.
+With a group index each value has a scale of its own; TABLE of them for each row wait in shared memory.
 """
 
 import triton
 import triton.language as tl
 
-from bitpress._core import kinds
+from bitpress._core import kinds, shared
 from bitpress._core.access import load
-from bitpress._core.device import Words, pointer
+from bitpress._core.device import Words, pointer, wait_for_previous
 from bitpress._core.elements import as_float, rounded, to_float
 from bitpress._core.launch import Kernel
 from bitpress.quant import tiles
@@ -35,8 +36,33 @@ def _scale_row(row: tl.tensor, columns: tl.tensor, TILED: tl.constexpr) -> tl.te
 
 @triton.jit
 def _scale_column(group: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
-    wide = group.to(tl.uint32).to(tl.int64)
-    return (wide >> 2) * 512 + (wide & 3) if TILED else wide
+    return (group >> 2).to(tl.int64) * 512 + (group & 3) if TILED else group.to(tl.uint32)
+
+
+@triton.jit
+def _share_scales(
+    sources: Words,
+    scale_rows: Words,
+    HAS_ZERO_POINTS: tl.constexpr,
+    ACROSS: tl.constexpr,
+    TABLE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """The address of a table of this lane's rows: a 16-bit scale above a zero point for each group."""
+    scales, zero_points, scale_columns = sources
+    lane = tl.arange(0, tiles.LANES)
+    entries: Words = ()
+    table = shared.allocate(tiles.LANES // ACROSS * len(scale_rows) * TABLE * 4)
+    table += lane // ACROSS * (len(scale_rows) * TABLE * 4)
+    for at in tl.static_range(0, len(scale_rows) * TABLE, ACROSS):
+        group = at % TABLE + lane % ACROSS
+        place, inside = scale_rows[at // TABLE] + group, group < scale_columns.to(tl.int32)
+        entry = load(scales + place * 2, inside, 2, ARCH) << 16
+        entries += (entry | load(zero_points + place, inside, 1, ARCH) if HAS_ZERO_POINTS else entry,)
+    for k in tl.static_range(len(entries)):
+        shared.store(table + (k * ACROSS + lane % ACROSS) * 4, entries[k], lane >= 0, ARCH)
+    tl.debug_barrier()
+    return table
 
 
 @triton.jit
@@ -60,6 +86,7 @@ def expand_kernel(
     DEPTH: tl.constexpr,
     ACROSS: tl.constexpr,
     TURNED: tl.constexpr,
+    TABLE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     out, codes, scales, zero_points, group_index, column_scales, global_scale, global_bits = addresses
@@ -78,13 +105,16 @@ def expand_kernel(
     column = (tile_across * ACROSS + (lane // DOWN if TURNED else lane % ACROSS)) * UNIT
     in_row = column < columns.to(tl.int32)
 
+    # The next kernel is not let start early: some read their weights before they wait.
+    wait_for_previous(ARCH)
+    if HAS_GROUP_INDEX:
+        named = load_run(group_index + column.to(tl.int64) * 4, in_row, UNIT * 4, ARCH)
     groups: Words = ()
     for k in tl.static_range(GROUPS):
         if HAS_GROUP_INDEX:  # checked when the tensor was made, but it may have been written to since
-            group = load(group_index + (column + k).to(tl.int64) * 4, in_row, 4, ARCH)
-            group = tl.minimum(group, (scale_columns - 1).to(tl.uint32))
+            group = tl.minimum(named[k], (scale_columns - 1).to(tl.uint32))
         else:
-            group = _block_of(column, BLOCK_COLUMNS)
+            group = _block_of(tl.where(in_row, column, 0), BLOCK_COLUMNS)
         groups += (_scale_column(group, TILED),)
 
     # All codes are asked for before the first is used.
@@ -95,6 +125,29 @@ def expand_kernel(
         inside += (in_row & (row + r < rows.to(tl.int32)),)
         words += (load_run(codes + r * code_row_step, inside[r], (UNIT * BITS + 7) // 8, ARCH),)
 
+    # Lanes past an edge read scales from inside it, which is cheaper than not to read.
+    scale_rows: Words = ()
+    for r in tl.static_range(DEPTH):
+        down = _block_of(tl.minimum(row + r, rows.to(tl.int32) - 1), BLOCK_ROWS)
+        scale_rows += (matrix * scale_matrix_step + _scale_row(down, scale_columns, TILED),)
+    multipliers: Words = ()
+    zeros: Words = ()
+    if TABLE > 0 and ARCH > 0:
+        sources = (scales, zero_points, scale_columns)
+        table = _share_scales(sources, scale_rows, HAS_ZERO_POINTS, ACROSS, TABLE, ARCH)
+        for r in tl.static_range(DEPTH):
+            for k in tl.static_range(GROUPS):
+                entry = shared.load(table + (r * TABLE + groups[k].to(tl.int32)) * 4, 32)
+                multipliers += (to_float(entry, 16, SCALE),)
+                zeros += (to_float(entry, 0, ZERO),)
+    else:
+        for r in tl.static_range(DEPTH):
+            scale_row = scales + scale_rows[r] * (SCALE % kinds.WIDTHS // 8)
+            for k in tl.static_range(GROUPS):
+                multipliers += (load_number(scale_row, groups[k], None, SCALE, ARCH),)
+                if HAS_ZERO_POINTS:
+                    zeros += (load_number(zero_points + scale_rows[r], groups[k], None, ZERO, ARCH),)
+
     if ORDER != job.NO_GLOBAL:
         stored = tl.load(pointer(global_scale + matrix * global_step * 4, tl.uint32), global_scale != 0, 0)
         factor = as_float(stored | global_bits.to(tl.uint32))
@@ -103,21 +156,12 @@ def expand_kernel(
         elif ORDER == job.THROUGH_OUTPUT:
             factor = rounded(factor, OUT)
 
-    multipliers: Words = ()
-    zeros: Words = ()
-    for r in tl.static_range(DEPTH):
-        first = matrix * scale_matrix_step + _scale_row(_block_of(row + r, BLOCK_ROWS), scale_columns, TILED)
-        for k in tl.static_range(GROUPS):
-            multipliers += (load_number(scales, first + groups[k], inside[r], SCALE, ARCH),)
-            if HAS_ZERO_POINTS:
-                zeros += (load_number(zero_points, first + groups[k], inside[r], ZERO, ARCH),)
-
     by_column: Words = ()
     for k in tl.static_range(UNIT if HAS_COLUMN_SCALES else 0):
         by_column += (load_number(column_scales, column + k, in_row, kinds.F32, ARCH),)
 
     out += (matrix * out_matrix_step + row.to(tl.int64) * out_row_step + column * out_column_step) * OUT_BYTES
-    square: Words = ()
+    rows_held: Words = ()
     for r in tl.static_range(DEPTH):
         values: Words = ()
         for k in tl.static_range(UNIT):
@@ -142,15 +186,15 @@ def expand_kernel(
                 x *= by_column[k]
             values += (x,)
         if TURNED:
-            square += (values,)
+            rows_held += (values,)
         else:
             store_values(out + r * OUT_BYTES * out_row_step, values, inside[r], OUT, ARCH)
 
     for k in tl.static_range(UNIT if TURNED else 0):
         turned: Words = ()
         for r in tl.static_range(DEPTH):
-            turned += (square[r][k],)
+            turned += (rows_held[r][k],)
         store_values(out + k * OUT_BYTES * out_column_step, turned, inside[0], OUT, ARCH)
 
 
-EXPAND = Kernel(expand_kernel, tiles.LANES)
+EXPAND = Kernel(expand_kernel, tiles.LANES, overlaps=True)

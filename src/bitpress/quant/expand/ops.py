@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from bitpress._core import backend
+from bitpress._core import backend, kinds
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress._core.walk import plan_walk
@@ -16,6 +16,7 @@ from bitpress.quant import tiles
 from bitpress.quant.expand.job import NO_GLOBAL, Addresses, Sizes, Variant
 from bitpress.quant.format import ELEMENTS, FLOATS, ROUNDINGS, SCALES, Format
 
+_MOST_TABLED = 512  # scales of the rows that a program takes side by side
 _CPU_GRAIN = 1 << 18  # values that are worth a thread
 
 
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
     """All that a plan needs to know of a quantized tensor."""
 
     format: Format
-    shape: tuple[int, ...]
+    shape: torch.Size
     stored: tuple[int, int]  # the rows, and the bytes of each, that hold a matrix's codes
     scale_dtype: torch.dtype
     global_scales: int  # none, one, or one for each matrix
@@ -47,11 +48,13 @@ class Plan(NamedTuple):
     unaligned: Launch
 
 
-def _launch(matrices: int, sizes: Sizes, variant: Variant, unit: int, turned: bool) -> Launch:
-    depth = unit if turned else 8 if unit == 1 else 4
-    across = 16 if turned else tiles.lanes_across(sizes.columns // unit, 8)
+def _launch(matrices: int, sizes: Sizes, variant: Variant, unit: int, depth: int, turned: bool) -> Launch:
+    across = 8 if turned else tiles.lanes_across(sizes.columns // unit, 8)
+    table = -(-sizes.scale_columns // across) * across
+    fits = variant.scale % kinds.WIDTHS == 16 and tiles.LANES // across * table <= _MOST_TABLED
+    table, depth = (table, 8) if variant.has_group_index and fits and not turned else (0, depth)
     grid = -(-sizes.rows // (tiles.LANES // across * depth)), -(-sizes.columns // (across * unit))
-    return Launch(grid, (matrices * prod(grid),), (*map(int, variant), unit, depth, across, turned))
+    return Launch(grid, (matrices * prod(grid),), (*map(int, variant), unit, depth, across, turned, table))
 
 
 def _matrix_step(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -81,11 +84,12 @@ def plan(layout: Layout, dtype: torch.dtype, strides: tuple[int, ...]) -> Plan:
         *(format.global_divides, layout.has_zero_points, layout.has_group_index, layout.has_column_scales),
     )
     unit, turned = 16 // dtype.itemsize, column_step != 1
-    steps = (rows, column_step) if turned else (row_step,)
-    in_units = (columns, format.block[1], layout.stored[1] * 8 // format.bits, matrix_step, *steps)
-    single = _launch(matrices, sizes, variant, 1, False)
-    fits = 1 in (row_step, column_step) and not any(length % unit for length in in_units)
-    aligned = _launch(matrices, sizes, variant, unit, turned) if fits else single
+    along = gcd(columns, format.block[1], layout.stored[1] * 8 // format.bits)
+    between = gcd(matrix_step, *((rows, column_step) if turned else (row_step,)))
+    aligned = single = _launch(matrices, sizes, variant, 1, 8, False)
+    if 1 in (row_step, column_step) and gcd(along, between) % unit == 0:
+        wide = unit if layout.has_group_index else gcd(along, 32)
+        aligned = _launch(matrices, sizes, variant, *((wide, unit) if turned else (unit, 2)), turned)
     return Plan(matrices, sizes, variant, walk.extent * dtype.itemsize, aligned, single)
 
 
@@ -99,7 +103,9 @@ def run(plan: Plan, device: torch.device, addresses: tuple[int, ...], owners: ob
     if not plan.extent:
         return
     if backend.uses_triton(device):
-        grid, programs, constants = plan.unaligned if addresses[0] % 16 or addresses[1] % 8 else plan.aligned
+        grid, programs, constants = (
+            plan.unaligned if (addresses[0] | addresses[1] | addresses[4]) % 16 else plan.aligned
+        )
         kernel, arguments = load("bitpress.quant.expand.kernels").EXPAND, (addresses, tuple(plan.sizes), grid)
         load("bitpress._core.launch").launch(device.index, (kernel,), programs, arguments, constants)
     else:

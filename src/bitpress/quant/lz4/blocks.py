@@ -1,5 +1,6 @@
 """Checks the arguments that describe LZ4 blocks, and holds them as tables."""
 
+import ctypes
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -45,15 +46,18 @@ class Blocks:
             raise ValueError(f"bits must be 4 or 8, got {bits!r}")
         if isinstance(blocks, bytes | bytearray | memoryview):
             raise TypeError("blocks must be a sequence of LZ4 blocks, got a single one")
-        self.bits, self.views = bits, [_as_array(block) for block in blocks]
+        self.bits, self.views = (
+            bits,
+            [block if type(block) is bytes else _as_array(block) for block in blocks],
+        )
         numbers = _integers(counts, "counts").cpu().numpy()
         if len(numbers) != len(self.views):
             raise ValueError(f"there are {len(self.views)} blocks but {len(numbers)} counts")
         if ((numbers < 0) | (numbers > MAX_BLOCK_BYTES * 8 // bits)).any():
             raise ValueError(f"counts must be from 0 to {MAX_BLOCK_BYTES * 8 // bits:,}")
         self.table = table = np.empty((len(numbers), job.FIELDS), np.int64)
-        table[:, job.OFFSET] = [view.ctypes.data for view in self.views]
-        table[:, job.LENGTH] = lengths = np.array([view.size for view in self.views], np.int64)
+        table[:, job.OFFSET] = _addresses(self.views)
+        table[:, job.LENGTH] = lengths = np.fromiter(map(len, self.views), np.int64)
         table[:, job.COUNT], table[:, job.FIRST] = numbers, numbers.cumsum() - numbers
         sizes = (numbers * bits + 7) // 8
         self.count, self.largest = int(numbers.sum()), int(sizes.max(initial=0))
@@ -83,13 +87,17 @@ class Blocks:
     def gather(self, offsets: Table, first: int, stop: int, target: torch.Tensor) -> None:
         """Copies blocks to the start of `target`, as far apart as `offsets` are."""
         start = target.data_ptr() - int(offsets[first])
-        self.spread(partial(load("bitpress.quant.lz4.cpu").gather, self.table, offsets, start), first, stop, target)
+        self.spread(
+            partial(load("bitpress.quant.lz4.cpu").gather, self.table, offsets, start), first, stop, target
+        )
 
 
 def raise_first(found: Sequence[tuple[int, int]]) -> None:
     for block, cause in found:
         if cause:
-            raise CorruptDataError(f"LZ4 block {block} is malformed: {load('bitpress.quant.lz4.cpu').CAUSES[cause]}")
+            raise CorruptDataError(
+                f"LZ4 block {block} is malformed: {load('bitpress.quant.lz4.cpu').CAUSES[cause]}"
+            )
 
 
 def checked_scaling(blocks: Blocks, scales: Any, zero_points: Any, group_size: int | None) -> Scaling:
@@ -118,7 +126,14 @@ def _integers(x: Any, name: str) -> torch.Tensor:
     x = resolved(x, name) if isinstance(x, torch.Tensor) else torch.tensor(np.asarray(x), device="cpu")
     if x.numel() and (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"{name} must be integers, got {x.dtype}")
-    return x.reshape(-1).long()
+    return torch.reshape(x, (-1,)).long()
+
+
+def _addresses(views: Sequence[bytes | Bytes]) -> Table:
+    # ctypes finds the address of a `bytes` twenty times as fast as NumPy does.
+    pointers: Any = (ctypes.c_char_p * len(views))()
+    pointers[:] = [view if isinstance(view, bytes) else view.ctypes.data for view in views]
+    return np.frombuffer(pointers, np.int64)
 
 
 def _as_array(block: Any) -> Bytes:

@@ -118,7 +118,11 @@ def _expand(at: Addresses, variant: Variant, block: int, codes: int, first: int,
 def expand(at: Addresses, variant: Variant, table: Row, first: int, stop: int) -> tuple[int, int]:
     """Decodes and dequantizes blocks `first` to `stop`. Returns what `check` does."""
     for block in range(first, stop):
-        start, number, count = at.data + table[block, job.OFFSET], table[block, job.FIRST], table[block, job.COUNT]
+        start, number, count = (
+            at.data + table[block, job.OFFSET],
+            table[block, job.FIRST],
+            table[block, job.COUNT],
+        )
         size = (count * (variant.element % kinds.WIDTHS) + 7) >> 3
         codes = at.out + (number + count) * (variant.out % kinds.WIDTHS // 8) - size
         cause = _decode(start, start + table[block, job.LENGTH], codes, size)

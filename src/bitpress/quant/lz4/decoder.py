@@ -17,7 +17,8 @@ from bitpress._core.device import Words, popcount
 from bitpress._core.warp import shuffle, synchronise
 from bitpress.quant.lz4 import job
 
-CHUNKS = tl.constexpr(4)  # of 32 bytes, whose sources are looked up side by side
+CHUNKS = tl.constexpr(5)  # of 32 bytes, whose sources are looked up side by side
+JUMPS = tl.constexpr(3)  # between two checks whether more are needed
 
 
 @triton.jit
@@ -33,7 +34,9 @@ def read(memory: Words, position: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _write(memory: Words, position: tl.tensor, byte: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+def _write(
+    memory: Words, position: tl.tensor, byte: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr
+) -> None:
     if len(memory) == 1:
         shared.write("st.shared.u8", memory[0] + position, byte, wanted)
     else:
@@ -41,7 +44,9 @@ def _write(memory: Words, position: tl.tensor, byte: tl.tensor, wanted: tl.tenso
 
 
 @triton.jit
-def _is_sound(start: tl.tensor, stop: tl.tensor, distance: tl.tensor, unread: tl.tensor, size: tl.tensor) -> tl.tensor:
+def _is_sound(
+    start: tl.tensor, stop: tl.tensor, distance: tl.tensor, unread: tl.tensor, size: tl.tensor
+) -> tl.tensor:
     """Whether a match from `start` to `stop`, with so many bytes of the block after it, may be."""
     reaches = (distance > 0) & (distance <= start)
     fits = (start <= size - job.LAST_MATCH) & (stop <= size - job.LAST_LITERALS)
@@ -54,10 +59,12 @@ def _walk(memory: Words, at: tl.tensor, end: tl.tensor, ARCH: tl.constexpr) -> t
     lane = tl.arange(0, 32)
     position = at + lane * 0
     mine = position
-    for k in tl.static_range(1, 32):
+    # Without inline PTX, every load that is unrolled takes long to compile.
+    for k in tl.range(1, 32, loop_unroll_factor=31 if ARCH > 0 else 1):
         token, extra = read(memory, position, ARCH), read(memory, position + 1, ARCH)
-        step = tl.where(token >= 240, extra + 1, 0) + tl.where(token & 15 == 15, 4, 3)
-        position = tl.minimum(position + (token >> 4) + step, end)
+        # Token, distance and literals; a match code of 15 carries its extra byte into the literal count.
+        short = position + ((token + 1 + 3 * 16) >> 4)
+        position = tl.minimum(short + tl.where(token >= 240, extra + 1, 0), end)
         mine = tl.where(lane == k, position, mine)
     return mine
 
@@ -76,7 +83,19 @@ def _any_within_chunk(sources: Words, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _copy_sequences(memory: Words, out: tl.tensor, total: tl.tensor, sequence: Words, ARCH: tl.constexpr) -> None:
+def _jump(sources: Words, first: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """A byte that copies one of its own chunk takes that one's source instead."""
+    further: Words = ()
+    for c in tl.static_range(CHUNKS):
+        theirs = shuffle(sources[c], sources[c] - first, ARCH)
+        further += (tl.where(_within_chunk(sources[c], first + 32 * c), theirs, sources[c]),)
+    return further
+
+
+@triton.jit
+def _copy_sequences(
+    memory: Words, out: tl.tensor, total: tl.tensor, sequence: Words, ARCH: tl.constexpr
+) -> None:
     """Writes `total` bytes from `out`. A lane's sequence gives its start and its match's after `out`."""
     start, match, distance, literals = sequence
     lane = tl.arange(0, 32)
@@ -92,16 +111,13 @@ def _copy_sequences(memory: Words, out: tl.tensor, total: tl.tensor, sequence: W
             owner = passed + popcount(marks & up_to_mine, ARCH).to(tl.int32)
             passed += popcount(marks, ARCH).to(tl.int32)
             both, at = shuffle(match_and_distance, owner, ARCH), first + lane
-            source = at + tl.where(at < both >> 16, shuffle(literal_shift, owner, ARCH), out - (both & 0xFFFF))
+            source = at + tl.where(
+                at < both >> 16, shuffle(literal_shift, owner, ARCH), out - (both & 0xFFFF)
+            )
             sources += (tl.where(at < total, source, 0),)
-        # A byte that copies one of its own chunk takes that one's source instead.
         while _any_within_chunk(sources, out + done):
-            further: Words = ()
-            for c in tl.static_range(CHUNKS):
-                chunk = out + done + 32 * c
-                theirs = shuffle(sources[c], sources[c] - chunk, ARCH)
-                further += (tl.where(_within_chunk(sources[c], chunk), theirs, sources[c]),)
-            sources = further
+            for _ in tl.static_range(JUMPS):
+                sources = _jump(sources, out + done, ARCH)
         for c in tl.static_range(CHUNKS):
             at = done + 32 * c + lane
             byte = read(memory, sources[c], ARCH)
@@ -126,7 +142,9 @@ def _short_sequences(
     match_code = (token & 15) + tl.where(long_match, read(memory, after + 2, ARCH), 0)
     following = after + 2 + long_match.to(tl.int32)
 
-    count = tl.min(tl.where((following < end) & (tl.maximum(literal_count, match_code) < 15 + 255), 32, lane), 0)
+    count = tl.min(
+        tl.where((following < end) & (tl.maximum(literal_count, match_code) < 15 + 255), 32, lane), 0
+    )
     live = lane < count
     length = tl.where(live, literal_count + match_code + job.MIN_MATCH, 0)
     stop = tl.cumsum(length, 0)
@@ -135,7 +153,9 @@ def _short_sequences(
     if tl.min(tl.where(live, sound, True).to(tl.int32), 0) == 0:
         count = -1
     else:
-        _copy_sequences(memory, out, total, (tl.where(live, stop - length, -1), match, distance, literals), ARCH)
+        _copy_sequences(
+            memory, out, total, (tl.where(live, stop - length, -1), match, distance, literals), ARCH
+        )
     return tl.max(tl.where(live, following, at), 0), out + total, count
 
 
@@ -161,10 +181,15 @@ def _read_length(
 
 @triton.jit
 def _copy_run(
-    memory: Words, out: tl.tensor, source: tl.tensor, count: tl.tensor, REPEATS: tl.constexpr, ARCH: tl.constexpr
+    memory: Words,
+    out: tl.tensor,
+    source: tl.tensor,
+    count: tl.tensor,
+    REPEATS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """With REPEATS, the bytes between `source` and `out` are repeated."""
-    ROUNDS: tl.constexpr = 2 if REPEATS else 8
+    ROUNDS: tl.constexpr = 2 if REPEATS or ARCH == 0 else 8
     done = 0
     while done < count:
         fetched: Words = ()

@@ -12,8 +12,6 @@ LAST_MATCH = 12  # nor starts in these
 SLACK = 16  # what is left of a block takes at most its decoded bytes, 1/255 of them, and this
 
 
-
-
 class Addresses(NamedTuple):
     out: int
     data: int

@@ -23,7 +23,8 @@ def _read_codes(
     memory: Words, first: tl.tensor, COUNT: tl.constexpr, BITS: tl.constexpr, ARCH: tl.constexpr
 ) -> Words:
     BYTES: tl.constexpr = (COUNT * BITS + 7) // 8
-    at, words = first if BITS == 8 else first >> 1, ()
+    at = first if BITS == 8 else first >> 1
+    words: Words = ()
     for start in tl.static_range(0, BYTES, 4):
         word = read(memory, at + start, ARCH)
         for k in tl.static_range(1, min(BYTES - start, 4)):
@@ -31,7 +32,9 @@ def _read_codes(
         words += (word.to(tl.uint32),)
     if BITS == 4:  # a block that starts at an odd value has its units start in high nibbles
         last, by = read(memory, at + COUNT // 2, ARCH).to(tl.uint32), ((first & 1) * 4).to(tl.uint32)
-        words = (funnel_right(last, words[0] if COUNT == 8 else words[0] | last << (COUNT // 2 * 8), by, ARCH),)
+        words = (
+            funnel_right(last, words[0] if COUNT == 8 else words[0] | last << (COUNT // 2 * 8), by, ARCH),
+        )
     return words
 
 
@@ -66,7 +69,8 @@ def _expand(
             units += ((at, scale, zero, codes),)
         synchronise(ARCH)
         for d in tl.static_range(DEPTH):
-            numbers, values = unpack(units[d][3], UNIT, ELEMENT), ()
+            numbers = unpack(units[d][3], UNIT, ELEMENT)
+            values: Words = ()
             for k in tl.static_range(UNIT):
                 values += ((numbers[k] - units[d][2]) * units[d][1],)
             at = units[d][0]
@@ -88,6 +92,7 @@ def lz4_kernel(
 ) -> None:
     out, data, table, scales, zero_points, damaged = addresses
     OUT_BYTES: tl.constexpr = OUT % kinds.WIDTHS // 8
+    DEPTH: tl.constexpr = 8 if ARCH > 0 else 1
     block = tl.program_id(0)
     row = pointer(table, tl.int64) + block.to(tl.int64) * job.FIELDS
     length, count = tl.load(row + job.LENGTH).to(tl.int32), tl.load(row + job.COUNT).to(tl.int32)
@@ -105,7 +110,7 @@ def lz4_kernel(
             shared.fetch_16(window + start + at, data + at, at < length)
             fetched += 32 * 16
         shared.wait_for_fetches()
-        memory = (window,)
+        memory: Words = (window,)
     else:
         start = size + 32
         memory = (out + count.to(tl.int64) * OUT_BYTES - size, data, size, start, start + length)
@@ -120,7 +125,7 @@ def lz4_kernel(
         tail = head + ((count - head) & -UNIT)
         if UNIT > 1:
             _expand(memory, places, head * 0, head, ELEMENT, SCALE, OUT, GROUP, HAS_ZERO_POINTS, 1, 1, ARCH)
-        _expand(memory, places, head, tail, ELEMENT, SCALE, OUT, GROUP, HAS_ZERO_POINTS, UNIT, 8, ARCH)
+        _expand(memory, places, head, tail, ELEMENT, SCALE, OUT, GROUP, HAS_ZERO_POINTS, UNIT, DEPTH, ARCH)
         if UNIT > 1:
             _expand(memory, places, tail, count, ELEMENT, SCALE, OUT, GROUP, HAS_ZERO_POINTS, 1, 1, ARCH)
     elif damaged != 0:

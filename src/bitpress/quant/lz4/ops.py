@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -80,7 +81,9 @@ class Lz4Tensor:
         self._scaling = checked_scaling(source, scales, zero_points, group_size)
         self.shape = torch.Size((source.count,) if shape is None else shape)
         if self.shape.numel() != source.count or min(self.shape, default=0) < 0:
-            raise ValueError(f"the blocks hold {source.count} values, which shape {tuple(self.shape)} does not")
+            raise ValueError(
+                f"the blocks hold {source.count} values, which shape {tuple(self.shape)} does not"
+            )
         source.check()
         offsets, self._largest = source.offsets(), source.largest
         self._data = empty(int(offsets[-1]), torch.uint8, CPU)
@@ -100,8 +103,10 @@ class Lz4Tensor:
     def to(self, device: Device) -> Self:
         return copy(self)._move(usable_device(device))
 
-    def dequantize(self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None) -> torch.Tensor:
-        """The weights in `dtype`: that of `out`, which must be contiguous, or fp16. Does not wait for a GPU."""
+    def dequantize(
+        self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The weights in `dtype`, that of a contiguous `out`, or fp16. Does not wait for a GPU."""
         out = output_for(self.shape, self.device, dtype, out, torch.float16)
         bits, group, scales, zeros = self._scaling
         many, one = (None, zeros) if isinstance(zeros, int) else (zeros, 0)
@@ -113,7 +118,8 @@ class Lz4Tensor:
         return f"Lz4Tensor(shape={tuple(self.shape)}, device='{self.device}', nbytes={self.nbytes})"
 
     def _move(self, device: torch.device) -> Self:
-        self._data, self._table, self._scaling = (part.to(device) for part in (self._data, self._table, self._scaling))  # type: ignore[assignment]
+        self._data, self._table = self._data.to(device), self._table.to(device)
+        self._scaling = self._scaling.to(device)
         return self
 
 
@@ -123,7 +129,9 @@ def _table_at(source: Blocks, offsets: Any) -> torch.Tensor:
     return torch.from_numpy(table)
 
 
-def _job(scaling: Scaling, out: torch.Tensor, data: int, table: int, damaged: int = 0) -> tuple[Addresses, Variant]:
+def _job(
+    scaling: Scaling, out: torch.Tensor, data: int, table: int, damaged: int = 0
+) -> tuple[Addresses, Variant]:
     bits, group, scales, zeros = scaling
     many = isinstance(zeros, torch.Tensor)
     zero = zeros.data_ptr() if isinstance(zeros, torch.Tensor) else zeros
@@ -146,7 +154,7 @@ def _upload_and_expand(source: Blocks, scaling: Scaling, out: torch.Tensor) -> N
     table, slab = _table_at(source, offsets).to(device), max(_LEAST_UPLOAD, min(out.nbytes // 32, 16 << 20))
     firsts = sorted({*offsets[:-1].searchsorted(range(0, offsets[-1], slab)).tolist(), total})
     damaged = torch.full((len(firsts),), total, dtype=torch.int32, device=device)
-    for number, (first, stop) in enumerate(zip(firsts, firsts[1:], strict=False)):
+    for number, (first, stop) in enumerate(pairwise(firsts)):
         size = int(offsets[stop] - offsets[first])
         staged = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=out.is_cuda)
         source.gather(offsets, first, stop, staged)

@@ -34,9 +34,13 @@ def pack_lz4(q: QuantizedTensor, *, block_bytes: int = 16 << 10, level: int = 0)
         raise TypeError(f"q must be a QuantizedTensor, got {type(q).__name__}; see quantize()")
     plain = q.format == Format(q.format.element, q.format.block) and q.scales.dtype in FLOATS
     if "int" not in q.format.element or not plain or any(part is not None for part in q._parts()[3:]):
-        raise ValueError(f"only integer codes with nothing but float scales and zero points can be packed, got {q}")
+        raise ValueError(
+            f"only integer codes with nothing but float scales and zero points can be packed, got {q}"
+        )
     if not (0 < operator.index(block_bytes) <= MAX_BLOCK_BYTES and 0 <= operator.index(level) <= 12):
-        raise ValueError(f"block_bytes must be 1 to {MAX_BLOCK_BYTES:,} and level 0 to 12, got {block_bytes}, {level}")
+        raise ValueError(
+            f"block_bytes must be 1 to {MAX_BLOCK_BYTES:,} and level 0 to 12, got {block_bytes}, {level}"
+        )
     q, bits = q.to("cpu"), q.format.bits
     codes, each, total = _flat_codes(q).numpy(), block_bytes * 8 // bits, q.shape.numel()
     search = {"mode": "high_compression", "compression": level} if level else {}

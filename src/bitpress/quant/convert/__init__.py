@@ -1,0 +1,1 @@
+"""Rewrites a checkpoint in another format, one tensor at a time."""

@@ -1,0 +1,100 @@
+"""Chooses the matrices to quantize: those of linear layers, but for routers and the output head."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from bitpress.quant.dialects.compressed_tensors import EXPERTS
+
+_SENSITIVE = re.compile(r"(.*\.)?(lm_head|gate|router|shared_expert_gate|router\.\w+)")
+_LOOKS_LINEAR = re.compile(r"(?!(.*\.)?(\w*emb\w*|wte|wpe|shared|head|output|\w*norm\w*|\w*_bias)$).*")
+
+
+class Choice(NamedTuple):
+    linear: dict[str, str]  # the checkpoint's name of each layer to quantize, and the model's
+    modules: list[str]  # all linear layers, as the model names them
+    experts: list[str]  # those of `linear` that transformers stacks while loading
+    needs_dense: bool  # the model's code fails on a layer that stays packed until its first use
+
+
+def choose(layers: list[str], config: dict[str, Any]) -> Choice:
+    """`layers` are those with a matrix for a weight. Names decide only if transformers lacks the model."""
+    layers = [layer for layer in layers if not _SENSITIVE.fullmatch(layer)]
+    model = _empty_model(config) if config.get("model_type") else None
+    if model is None:
+        return Choice(
+            {layer: layer for layer in layers if _LOOKS_LINEAR.fullmatch(layer)}, ["lm_head"], [], False
+        )
+
+    from transformers import conversion_mapping, pytorch_utils
+    from transformers import core_model_loading as loading
+
+    # A checkpoint's names may be older than the model's, whose experts are stacked while loading.
+    transforms, state = conversion_mapping.get_model_conversion_mapping(model), model.state_dict()
+    rules = [
+        [t for t in transforms if isinstance(t, kind)]
+        for kind in (loading.WeightRenaming, loading.WeightConverter)
+    ]
+    kinds = torch.nn.Linear, pytorch_utils.Conv1D
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    wide = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    linear, experts = {}, []
+    for layer in layers:
+        weight, converted = loading.rename_source_key(
+            f"{layer}.weight", *rules, model.base_model_prefix, state
+        )
+        name = weight.removesuffix(".weight")
+        spared = weight in tied or _SENSITIVE.fullmatch(name) or any(part in name.split(".") for part in wide)
+        if converted and not re.match(EXPERTS, layer):
+            continue  # transformers splits or joins it, which it cannot do to packed weights
+        if converted:
+            linear[layer] = layer
+            experts.append(layer)
+        elif not spared and modules.get(name) not in (None, model.get_output_embeddings()):
+            linear[layer] = name
+    return Choice(
+        linear,
+        list(modules),
+        experts,
+        _needs_dense(model, [modules[n] for n in {*linear.values()} & {*modules}]),
+    )
+
+
+def _needs_dense(model: Any, chosen: list[Any]) -> bool:
+    for module in chosen:
+        del module.weight
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return True
+    return any(type(module) is not torch.nn.Linear for module in chosen)
+
+
+def _empty_model(config: dict[str, Any]) -> Any:
+    """The model without weights, if transformers itself has its code."""
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise ValueError(
+            "finding a model's linear layers needs transformers: pip install 'bitpress[transformers]'"
+        ) from None
+    if str(config["model_type"]) not in transformers.CONFIG_MAPPING:
+        return None
+    try:
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+        named = [getattr(transformers, name, None) for name in settings.architectures or ()]
+        known = [
+            kind
+            for kind in named
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        ]
+        with torch.device("meta"):
+            if known:
+                return known[0](settings)
+            causal = type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+            return auto.from_config(settings, trust_remote_code=False)
+    except Exception as error:  # a model's constructor may raise anything
+        raise ValueError(f"transformers cannot build the model of config.json: {error}") from None
