@@ -102,6 +102,32 @@ def modelopt(root):
         expect(root / f"modelopt-{name}", nvfp4 if "NVFP4" in name else fp8)
 
 
+def modelopt_unchecked(root):
+    """Exports that ModelOpt has no decoder for on a CPU. What is expected are the weights that went in."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    def gpt_oss():
+        sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_key_value_heads": 2}
+        config = transformers.GptOssConfig(
+            **sizes, num_attention_heads=2, num_hidden_layers=1, num_local_experts=4
+        )
+        config.architectures = ["GptOssForCausalLM"]
+        return transformers.GptOssForCausalLM(config).bfloat16()
+
+    for make, name in [
+        (gpt_oss, "NVFP4_DEFAULT"),
+        (gpt_oss, "FP8_DEFAULT"),
+        (llama, "MXFP4_DEFAULT"),
+        (llama, "MXFP8_DEFAULT"),
+        (llama, "W4A8_NVFP4_FP8"),
+    ]:
+        model, folder = make(), root / f"near-{make.__name__}-{name}"
+        save_file({key: w.clone() for key, w in model.state_dict().items()}, folder.with_suffix(".expected"))
+        model = mtq.quantize(model, getattr(mtq, f"{name}_CFG"), lambda model: model(torch.arange(12)[None]))
+        export_hf_checkpoint(model, export_dir=folder)
+
+
 def auto_round(root):
     from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
@@ -169,5 +195,5 @@ def comfy_kitchen(root):
 
 
 def main(root):
-    for producer in (compressed_tensors, comfy_kitchen, modelopt, auto_round):
+    for producer in (compressed_tensors, comfy_kitchen, modelopt, modelopt_unchecked, auto_round):
         producer(Path(root))

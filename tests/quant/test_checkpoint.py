@@ -352,3 +352,30 @@ def test_fuzzed_metadata_and_headers_give_a_tensor_or_a_value_error(dialect, tmp
             assert isinstance(q, QuantizedTensor)
             spec.assert_same_numbers(q.dequantize(), spec.expanded(q, torch.bfloat16))
     assert refused > 20
+
+
+@pytest.mark.parametrize(
+    ("names", "dialect"),
+    [
+        (["wq.weight", "wq.qscale_weight"], None),
+        (["experts.down", "experts.down_scale"], None),
+        (["experts.down"], "deepseek"),
+        (["experts.down", "experts.down_scale"], "ct-int4"),
+    ],
+)
+def test_fp8_with_an_unknown_or_missing_scale_is_never_taken_as_plain(names, dialect, tmp_path):
+    tensors, settings, _ = example(dialect) if dialect else ({}, None, None)
+    tensors |= zip(names, [torch.ones(2, 8, 8).to(torch.float8_e4m3fn), torch.ones(1)], strict=False)
+    with pytest.raises(ValueError, match=r"layer '(wq|experts)'"):
+        read_checkpoint(save(tmp_path, tensors, settings))
+
+
+def test_other_spellings_and_places_of_the_metadata(tmp_path):
+    tensors, settings, expected = example("deepseek")
+    nested = {"thinker_config": {"llm_config": {"quantization_config": settings | {"fmt": "float8_e4m3fn"}}}}
+    assert_same(values(save(tmp_path, tensors, {}, **nested)), expected)
+    tensors, settings, expected = example("ct-int4")
+    linear = settings["config_groups"]["group_0"]
+    for name, change in [("Embedding", {"num_bits": 8}), ("Conv1D", {"observer": "mse"})]:
+        settings["config_groups"][name] = {"targets": [name], "weights": linear["weights"] | change}
+    assert_same(values(save(tmp_path, tensors, settings)), expected)

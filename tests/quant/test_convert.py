@@ -28,7 +28,7 @@ MODELS = {
         **SIZES, intermediate_size=64, num_key_value_heads=2, num_local_experts=2
     ),
     "gpt2": lambda: transformers.GPT2Config(**SIZES),
-    "mamba": lambda: transformers.MambaConfig(**SIZES),
+    "mamba": lambda: transformers.Mamba2Config(**SIZES, num_heads=2, n_groups=1, chunk_size=16),
 }
 
 
@@ -175,3 +175,50 @@ def test_memory_follows_the_largest_tensor(tmp_path):
             assert 0.9 * size < growth(call) < 1.1 * size
     """
     assert "60 of 60 tensors" in run_python(code, tmp_path)
+
+
+def test_a_model_whose_experts_transformers_would_discard_is_refused(tmp_path):
+    config = transformers.Llama4TextConfig(
+        **SIZES, intermediate_size=64, num_local_experts=2, num_key_value_heads=2
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
+    assert "would discard" in convert(tmp_path / "source", tmp_path / "out", "int8", fails=True)
+
+
+def test_only_declared_scales_are_dropped(tmp_path):
+    learned = dict.fromkeys(["attn.k_scale", "attn.to_q.output_scale"], torch.ones(4))
+    convert(
+        save(tmp_path / "source", learned | {"attn.to_q.weight": torch.ones(4, 32)}),
+        tmp_path / "small",
+        "int4",
+    )
+    convert(tmp_path / "small", tmp_path / "dense", "bf16")
+    assert set(read_checkpoint(tmp_path / "dense")) == {*learned, "attn.to_q.weight"}
+
+    tensors, settings, _ = example("modelopt")
+    tensors["a.weight_scale"][0, 0] = torch.nan
+    save(
+        tmp_path / "cached",
+        tensors | {"attn.k_scale": torch.ones(())},
+        settings | {"kv_cache_quant_algo": "FP8"},
+    )
+    report = convert(tmp_path / "cached", tmp_path / "plain", "bf16")
+    assert "1 tensors that serve a quantized KV cache" in report
+    assert "16 values of the source are NaN" in report
+    assert list(read_checkpoint(tmp_path / "plain")) == ["a.weight"]
+
+
+def test_subfolders_and_small_side_weights_go_along(tmp_path):
+    source, kept = save(tmp_path / "source", {"w": torch.ones(4)}), ["1_Pooling/config.json", "head.pt"]
+    for name in [*kept, "original/weights.pth", ".git/config"]:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_bytes(bytes(2 << 20 if "original" in name else 9))
+    assert CliRunner().invoke(app, ["pack", str(source), str(tmp_path / "a.bp")]).exit_code == 0
+    for start, out in [
+        (tmp_path / "a.bp", tmp_path / "out"),
+        (source, source / "out"),
+        (source, source / "out"),
+    ]:
+        assert "again: original/weights.pth" in convert(start, out, "bf16", "--force")
+        files = [str(path.relative_to(out)) for path in sorted(out.rglob("*")) if path.is_file()]
+        assert files == [*kept, "model.safetensors"]

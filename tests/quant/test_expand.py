@@ -165,6 +165,8 @@ def test_size_copies_and_text():
     assert q.nbytes == 64 * 64 * 9 // 16 + 4
     assert_same(copy.deepcopy(q).dequantize(), q.dequantize())
     assert "shape=(64, 64)" in repr(q)
+    with pytest.raises(AttributeError, match="scales cannot be replaced"):
+        q.scales = q.scales.float()
 
 
 def test_a_group_index_that_was_overwritten_reads_no_other_memory(device):

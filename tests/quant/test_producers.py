@@ -55,6 +55,17 @@ def test_what_a_producer_writes_reads_as_it_decodes(dialect, name, written):
         )  # they lose -0
 
 
+def test_stacked_experts_and_mx_formats_of_modelopt_are_near_their_weights(written):
+    paths = sorted(written.glob("near-*.expected"))
+    assert len(paths) == 5
+    for path in paths:
+        checkpoint, expected = read_checkpoint(path.with_suffix("")), load(path.read_bytes())
+        assert checkpoint.keys() == expected.keys()
+        assert any(checkpoint.is_quantized(name) for name in checkpoint if "down_proj" in name)
+        for name in filter(checkpoint.is_quantized, checkpoint):
+            assert (checkpoint[name].dequantize() - expected[name]).norm() < 0.14 * expected[name].norm()
+
+
 @pytest.mark.parametrize(("name", "preset"), [("nvfp4", "NVFP4"), ("mxfp4", "MXFP4A16")])
 def test_quantize_gives_the_bytes_of_compressed_tensors(name, preset, written):
     from tests.quant.producers import LAYERS, llama

@@ -13,7 +13,7 @@ _SHOWN = 3
 def run(source: str, path: Path, target: str, subfolder: str | None, replace: bool, every: bool) -> None:
     with read_checkpoint(source, subfolder=subfolder) as checkpoint:
         conversion = Conversion(checkpoint, target, path, replace)
-        before = sum(conversion.files.files[shard].status[0] for shard in conversion.files.shards)
+        before = conversion.files.size
         with progress("converting", conversion.size) as advance:
             conversion.write(advance)
     plan, total = conversion.plan, Error()
@@ -21,12 +21,16 @@ def run(source: str, path: Path, target: str, subfolder: str | None, replace: bo
         f"{size_text(before)} ({checkpoint.dialect or 'plain'}) to {size_text(conversion.size)} ({target})"
     )
     lines = [f"{path}: {sizes}"]
-    if plan.quantized:
-        lines.append(f"{plan.quantized} of {len(plan.steps)} tensors quantized; the others are dense")
     lines += plan.notes
+    lines += [f"not copied, as it seems to hold the weights again: {name}" for name in conversion.left_out]
     for error in conversion.errors.values():
         total.add(error)
     lines.append(f"error over the {len(conversion.errors)} tensors that changed format: {_text(total)}")
+    if total.not_finite:
+        first = next(name for name, error in conversion.errors.items() if error.not_finite)
+        lines.append(
+            f"warning: {total.not_finite:,} values of the source are NaN or infinite, first in {first}"
+        )
     worst = sorted(conversion.errors.items(), key=lambda item: -item[1].relative)
     lines += [
         f"  {name}: {_text(error)}"

@@ -20,6 +20,7 @@ from bitpress.files.index import Member
 from bitpress.files.pieces import read_exactly
 from bitpress.files.reader import load_part
 from bitpress.files.restore import restore_member
+from bitpress.files.sources import walk
 
 _THREAD_BYTES = 8 << 20
 
@@ -101,9 +102,17 @@ def on_disk(folder: Path) -> dict[str, File]:
         return {entry.name: DiskFile(folder / entry.name) for entry in entries if not entry.is_dir()}
 
 
+def below(folder: Path) -> dict[str, File]:
+    """The files of subfolders that are not hidden, by their relative paths."""
+    subfolders = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
+    found = (entry for path in subfolders for entry in walk(path, f"{path.name}/", (folder.resolve(),)))
+    return {name: DiskFile(path) for name, path, status in found if stat.S_ISREG(status.st_mode)}
+
+
 def in_archive(archive: Archive, subfolder: str | None) -> dict[str, File]:
-    """The files of a subfolder; by default the top one, or the only one that has tensors."""
+    """All files under a subfolder; by default the top one, or the only one that has tensors."""
     members = [(PurePosixPath(member.name), member) for member in archive.index.members]
     holding = {path.parent for path, _ in members if st.is_named_so(path.name)}
     wanted = holding.pop() if subfolder is None and len(holding) == 1 else PurePosixPath(subfolder or ".")
-    return {path.name: PackedFile(archive, member) for path, member in members if path.parent == wanted}
+    inside = ((path.relative_to(wanted), member) for path, member in members if wanted in path.parents)
+    return {str(path): PackedFile(archive, member) for path, member in inside}

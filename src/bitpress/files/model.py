@@ -30,6 +30,7 @@ class ModelFiles:
         self.tensors: dict[str, st.Tensor] = {}
         self.metadata: list[dict[str, str]] = []
         self._stored: dict[str, folders.Stored] = {}
+        self._packed: dict[str, folders.File] = {}
         try:
             chosen = self._find_files(subfolder)
             self.is_one_file = bool(chosen and not chosen.lower().endswith(SHARD_LIST))
@@ -41,6 +42,14 @@ class ModelFiles:
     def read(self, name: str, device: torch.device) -> torch.Tensor:
         tensor, read = self._stored[name]
         return read(device).view(torch_dtype(tensor)).view(torch_shape(tensor))
+
+    @property
+    def size(self) -> int:
+        return sum(self.files[shard].status[0] for shard in self.shards)
+
+    def below(self) -> dict[str, folders.File]:
+        """The files in subfolders."""
+        return folders.below(self.path) if self.path.is_dir() else self._packed
 
     def find(self, name: str) -> str | None:
         """A file's name in the letter case that it has."""
@@ -61,7 +70,7 @@ class ModelFiles:
         self.path = path = Path(self.name)
         if not os.path.lexists(self.name):
             below = f"{subfolder}/" if subfolder else ""
-            ignored = [*sources.OTHER_WEIGHTS, f"{below}*/*"]
+            ignored = [*sources.OTHER_WEIGHTS, f"{below}*/*.safetensors"]
             self.path = path = sources.download(
                 self.name, allow_patterns=f"{below}*", ignore_patterns=ignored
             )
@@ -77,7 +86,8 @@ class ModelFiles:
             archive = Archive(path)
             self._stack.enter_context(archive.file)
             if archive.index.folders is not None:
-                self.files = folders.in_archive(archive, subfolder)
+                self._packed = folders.in_archive(archive, subfolder)
+                self.files = {name: file for name, file in self._packed.items() if "/" not in name}
                 return None
             file = folders.PackedFile(archive, archive.index.members[0])
         if subfolder:

@@ -46,7 +46,7 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
     """Returns what it wrote: `target`, or for one file and a folder as the target, the file in there."""
     members, folders = archive.index.members, archive.index.folders
     goals = (
-        [_inside(target, member.name) for member in members]
+        [inside(target, member.name) for member in members]
         if folders is not None or target.is_dir()
         else [target]
     )
@@ -60,19 +60,19 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
         return goals[0]
     with atomic.new_folder(target, replace) as partial:
         for name, mode in sorted(folders.items()):
-            _inside(partial, name).mkdir(mode | 0o700)
+            inside(partial, name).mkdir(mode | 0o700)
         for member in members:
-            with atomic.durable_file(_inside(partial, member.name), member.mode | 0o400) as out:
+            with atomic.durable_file(inside(partial, member.name), member.mode | 0o400) as out:
                 if member.copy_of is None:
                     restore_member(archive, member, out, advance)
                     continue
-                with _inside(partial, members[member.copy_of].name).open("rb") as original:
+                with inside(partial, members[member.copy_of].name).open("rb") as original:
                     shutil.copyfileobj(original, out)
                 advance(out.tell())
     return target
 
 
-def _inside(folder: Path, name: str) -> Path:
+def inside(folder: Path, name: str) -> Path:
     """The index has refused what escapes everywhere; this refuses drives and backslashes where they do."""
     if Path(name).anchor or Path(name).parts != tuple(name.split("/")):
         raise CorruptDataError(f"the name {name!r} is not a path inside the archive on this system")

@@ -103,7 +103,7 @@ def _status(path: Path) -> os.stat_result:
     return status
 
 
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path, os.stat_result]]:
+def walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path, os.stat_result]]:
     real = folder.resolve()
     if any(parent.is_relative_to(real) for parent in above):
         raise ValueError(f"{folder} is a symbolic link to a folder that contains it")
@@ -112,12 +112,12 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[
     for path in sorted(folder.iterdir()):
         yield prefix + path.name, path, _status(path)
         if path.is_dir():
-            yield from _walk(path, f"{prefix}{path.name}/", (*above, real))
+            yield from walk(path, f"{prefix}{path.name}/", (*above, real))
 
 
 def _scan_folder(folder: Path, wanted: Callable[[str], bool]) -> Source:
     files, folders = [], {}
-    for name, path, status in _walk(folder, "", ()):
+    for name, path, status in walk(folder, "", ()):
         if stat.S_ISDIR(status.st_mode):
             folders[name] = status.st_mode & 0o777
         elif wanted(name):

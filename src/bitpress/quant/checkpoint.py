@@ -27,7 +27,7 @@ class Checkpoint(Mapping[str, QuantizedTensor | torch.Tensor]):
         self.config: dict[str, Any] = files.json("config.json") or {}
         with _blaming(files.name):
             self.dialect = detect.fill(catalog, self.config, shapes)
-        self._recipes = catalog.recipes
+        self._recipes, self._cache_scales = catalog.recipes, catalog.cache_scales
         self._names = dict.fromkeys(sorted(files.tensors.keys() - catalog.claimed | catalog.recipes.keys()))
 
     def __getitem__(self, name: str) -> QuantizedTensor | torch.Tensor:

@@ -113,6 +113,8 @@ def encode_fragments(w: torch.Tensor, rank: int = 256, fragments: int = 8) -> li
 
 def _distinct(fragments: Iterable[Fragment]) -> list[Fragment]:
     received = list(fragments)
+    if not all(isinstance(fragment, Fragment) for fragment in received):
+        raise TypeError("fragments must be Fragment objects; Fragment.from_bytes reads bytes")
     if not received:
         raise ValueError("at least one fragment is needed")
     if any(fragment.origin != received[0].origin for fragment in received):

@@ -12,8 +12,9 @@ from bitpress._core import checks
 from bitpress._core.graphs import register
 from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
-from bitpress.quant.format import MAX_LENGTH, SCALES, Format, float_kind
+from bitpress.quant.format import FLOATS, MAX_LENGTH, SCALES, Format, float_kind
 
+_PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
 _CODE_DTYPES = {
     "e2m1": torch.float4_e2m1fn_x2,
     "e4m3": torch.float8_e4m3fn,
@@ -36,6 +37,17 @@ class QuantizedTensor:
     Contiguous parts are shared with the caller, not copied.
     """
 
+    format: Format
+    shape: torch.Size
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zero_points: torch.Tensor | None
+    group_index: torch.Tensor | None
+    column_scales: torch.Tensor | None
+    global_scale: torch.Tensor | float | None
+    _layout: ops.Layout
+    _raw_scales: torch.Tensor
+
     def __init__(
         self,
         format: Format,
@@ -50,29 +62,39 @@ class QuantizedTensor:
     ) -> None:
         if not isinstance(format, Format):
             raise TypeError(f"format must be a bitpress.quant.Format, got {type(format).__name__}")
-        self.format = format
-        self.codes = _part(codes, "codes", codes, (torch.uint8, _CODE_DTYPES.get(format.element)))
-        self.codes = self.codes.view(torch.uint8)
-        self.shape = _shape(format, self.codes.shape, shape)
-        stack, (rows, columns) = self.shape[:-2], self.shape[-2:][:: -1 if format.transposed else 1]
+        codes = _part(codes, "codes", codes, (torch.uint8, _CODE_DTYPES.get(format.element))).view(
+            torch.uint8
+        )
+        shape = _shape(format, codes.shape, shape)
+        stack, (rows, columns) = shape[:-2], shape[-2:][:: -1 if format.transposed else 1]
         grid = (*stack, *format.grid(rows, columns))
-        self.scales = _grid_part(scales, "scales", self, tuple(SCALES), grid)
-        self.zero_points = self.group_index = self.column_scales = None
+        scales = _grid_part(scales, "scales", codes, tuple(SCALES), grid, format.tiled_scales)
         if zero_points is not None:
             if "int" not in format.element:
                 raise ValueError(f"zero_points are for integer codes, not {format.element}")
             dtype = torch.int8 if format.element == "int8" else torch.uint8
-            self.zero_points = _grid_part(zero_points, "zero_points", self, (dtype,), grid)
+            zero_points = _grid_part(zero_points, "zero_points", codes, (dtype,), grid, format.tiled_scales)
         if group_index is not None:
-            index = _part(group_index, "group_index", codes, (torch.int32, torch.int64), (columns,))
-            if ((index < 0) | (index >= grid[-1])).any():
+            group_index = _part(group_index, "group_index", codes, (torch.int32, torch.int64), (columns,))
+            if ((group_index < 0) | (group_index >= grid[-1])).any():
                 raise ValueError(f"group_index must name groups from 0 to {grid[-1] - 1}")
-            self.group_index = index.int()
+            group_index = group_index.int()
         if column_scales is not None:
-            floats = (torch.bfloat16, torch.float16, torch.float32)
-            self.column_scales = _part(column_scales, "column_scales", codes, floats, (columns,)).float()
-        self.global_scale = _global_scale(global_scale, codes, stack)
-        self._adopt(_layout(format, self.shape, self._parts()), self._parts())
+            column_scales = _part(column_scales, "column_scales", codes, tuple(FLOATS), (columns,)).float()
+        parts = (
+            codes,
+            scales,
+            zero_points,
+            group_index,
+            column_scales,
+            _global_scale(global_scale, codes, stack),
+        )
+        self._adopt(_layout(format, shape, parts), parts)
+
+    def __setattr__(self, name: str, _: object) -> None:
+        raise AttributeError(
+            f"{name} cannot be replaced, as kernels rely on its checks; make a new QuantizedTensor"
+        )
 
     @classmethod
     def _of(cls, layout: ops.Layout, parts: Sequence[Any]) -> "QuantizedTensor":
@@ -82,14 +104,10 @@ class QuantizedTensor:
         return q
 
     def _adopt(self, layout: ops.Layout, parts: Sequence[Any]) -> None:
-        self._layout, self.format, self.shape = layout, layout.format, layout.shape
-        self.codes, self.scales, self.zero_points, self.group_index, self.column_scales, self.global_scale = (
-            parts
-        )
         # Inductor cannot pass an e8m0 tensor to an operator that fills another.
-        self._raw_scales = (
-            self.scales.view(torch.uint8) if layout.scale_dtype is torch.float8_e8m0fnu else self.scales
-        )
+        raw = parts[1].view(torch.uint8) if layout.scale_dtype is torch.float8_e8m0fnu else parts[1]
+        vars(self).update(zip(_PARTS, parts, strict=True))
+        vars(self).update(format=layout.format, shape=layout.shape, _layout=layout, _raw_scales=raw)
 
     @property
     def device(self) -> torch.device:
@@ -160,13 +178,15 @@ def _part(
 
 
 def _grid_part(
-    x: torch.Tensor, name: str, q: QuantizedTensor, dtypes: Sequence[Any], grid: tuple[int, ...]
+    x: torch.Tensor, name: str, codes: torch.Tensor, dtypes: Sequence[Any], grid: tuple[int, ...], tiled: bool
 ) -> torch.Tensor:
-    if not q.format.tiled_scales:
-        return _part(x, name, q.codes, dtypes, grid)
-    x = _part(x, name, q.codes, [dtype for dtype in dtypes if dtype.itemsize == 1])
+    if not tiled:
+        return _part(x, name, codes, dtypes, grid)
+    x = _part(x, name, codes, [dtype for dtype in dtypes if dtype.itemsize == 1])
     if x.numel() != prod(grid):
-        raise ValueError(f"tiled {name} for shape {tuple(q.shape)} take {prod(grid)} bytes, got {x.numel()}")
+        raise ValueError(
+            f"tiled {name} for codes of shape {tuple(codes.shape)} take {prod(grid)} bytes, got {x.numel()}"
+        )
     return x.view(grid)
 
 
@@ -190,7 +210,7 @@ def _global_scale(
         return None if scale is None else float(scale)
     if scale.is_cpu and codes.is_cuda and scale.numel() == 1:
         return float(scale.detach())
-    scale = _part(scale, "global_scale", codes, (torch.float32, torch.bfloat16, torch.float16))
+    scale = _part(scale, "global_scale", codes, tuple(FLOATS))
     if scale.numel() not in (1, stack.numel()):
         counts = f"one value, or one for each of {stack.numel()} matrices"
         raise ValueError(f"global_scale must hold {counts}, got shape {tuple(scale.shape)}")

@@ -1,6 +1,9 @@
 """Chooses the matrices to quantize: those of linear layers, but for routers and the output head."""
 
+import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +32,15 @@ def choose(layers: list[str], config: dict[str, Any]) -> Choice:
 
     from transformers import conversion_mapping, pytorch_utils
     from transformers import core_model_loading as loading
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    for kind in {
+        type(module).__name__ for module in model.modules()
+    } & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
+        if "compressed-tensors" in MODULES_TO_PATCH_FOR_QUANTIZATION[kind]["quantization_methods"]:
+            raise ValueError(
+                f"this model cannot be quantized: transformers would discard the weights of its {kind}"
+            )
 
     # A checkpoint's names may be older than the model's, whose experts are stacked while loading.
     transforms, state = conversion_mapping.get_model_conversion_mapping(model), model.state_dict()
@@ -83,7 +95,9 @@ def _empty_model(config: dict[str, Any]) -> Any:
     if str(config["model_type"]) not in transformers.CONFIG_MAPPING:
         return None
     try:
-        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+        with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode its own infinities
+            (path := Path(folder, "config.json")).write_text(json.dumps(config))
+            settings = transformers.CONFIG_MAPPING[config["model_type"]].from_json_file(path)
         named = [getattr(transformers, name, None) for name in settings.architectures or ()]
         known = [
             kind

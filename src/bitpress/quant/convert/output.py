@@ -3,27 +3,22 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
-from fnmatch import fnmatch
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from bitpress.files import atomic, sources
+from bitpress.files import atomic
 from bitpress.files import safetensors_header as st
 from bitpress.files.model import SHARD_LIST, STEMS
+from bitpress.files.restore import inside
 from bitpress.quant.checkpoint import Checkpoint
-from bitpress.quant.convert import tensors
+from bitpress.quant.convert import companions, tensors
 from bitpress.quant.convert.tensors import DENSE, Error, Step
 from bitpress.quant.dialects import comfyui, detect
 
 SHARD_BYTES = 5 * 10**9
-_OUTDATED = [
-    *("*.safetensors", "*.index.json", "*.index.*.json", "*.bp", *sources.OTHER_WEIGHTS, *detect.SIDE_FILES),
-    *("quantization_config.json", "quant_config.json", "recipe.yaml"),
-]
 
 
 class Conversion:
@@ -46,6 +41,7 @@ class Conversion:
         self.config = _plain_config(source.config)
         self.plan = tensors.plan(source, self.config, target)
         self.size = sum(map(_size, self.plan.steps))
+        self.companions, self.left_out = ({}, []) if self.one_file else companions.sort_out(self.files, path)
         self.errors: dict[str, Error] = {}
         # Who may not read the source may not read the result.
         self.mode = 0o600 | 0o666 & min(self.files.files[shard].status[1] for shard in self.files.shards)
@@ -59,12 +55,12 @@ class Conversion:
         texts = self._texts(shards, stem + SHARD_LIST)
         with atomic.new_folder(self.path, self.replace) as folder:
             for other in self.path.iterdir() if self.path.exists() else ():
-                if other.name not in {*shards, *texts} and _is_outdated(other.name):
+                if other.name not in {*shards, *texts} and companions.is_outdated(other.name):
                     raise ValueError(f"{other} would be left beside the new weights; remove it first")
-            for name, file in {} if self.files.is_one_file else self.files.files.items():
-                if not (_is_outdated(name) or name.startswith(".")):
-                    with atomic.durable_file(folder / name, 0o600 | file.status[1]) as out:
-                        file.copy_to(out)
+            for name, file in self.companions.items():
+                (path := inside(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                with atomic.durable_file(path, 0o600 | file.status[1]) as out:
+                    file.copy_to(out)
             for name, value in texts.items():
                 with atomic.durable_file(folder / name, self.mode) as out:
                     out.write(json.dumps(value, indent=2).encode() + b"\n")
@@ -74,11 +70,7 @@ class Conversion:
         return None
 
     def _texts(self, shards: dict[str, list[Step]], shard_list: str) -> dict[str, Any]:
-        config, texts = deepcopy(self.config), dict[str, Any]()
-        for holder in [config, *(value for value in config.values() if isinstance(value, dict))]:
-            for key in ("dtype", "torch_dtype"):
-                if key in holder:
-                    holder[key] = st.DTYPES[self.plan.dtype][0]
+        config, texts = _plain_config(self.config, st.DTYPES[self.plan.dtype][0]), dict[str, Any]()
         if self.plan.quantization_config:
             config["quantization_config"] = self.plan.quantization_config
         if config:
@@ -110,18 +102,22 @@ class Conversion:
                     advance(piece.nbytes)
             except ValueError as cause:
                 raise ValueError(f"{step.name!r} cannot be converted: {cause}") from None
-            if error.energy:
+            if error.energy or error.not_finite:
                 self.errors[step.name] = error
             del x
 
 
-def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in config.items() if key not in (*detect.CONFIG_KEYS, "expert_dtype")}
-    return plain | ({"text_config": _plain_config(plain["text_config"])} if plain.get("text_config") else {})
-
-
-def _is_outdated(name: str) -> bool:
-    return name.lower() == "config.json" or any(fnmatch(name.lower(), pattern) for pattern in _OUTDATED)
+def _plain_config(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
+    """With no word of quantization, also in the configurations of its parts, and with this dtype."""
+    return {
+        key: _plain_config(value, dtype)
+        if isinstance(value, dict) and key.endswith("_config")
+        else dtype
+        if dtype and key in ("dtype", "torch_dtype")
+        else value
+        for key, value in config.items()
+        if key not in (*detect.CONFIG_KEYS, "expert_dtype")
+    }
 
 
 def _bits(tensor: st.Tensor) -> int:

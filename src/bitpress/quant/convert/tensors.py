@@ -19,7 +19,6 @@ from bitpress.quant.tensor import QuantizedTensor
 DENSE = {"bf16": "BF16", "fp16": "F16"}
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _CAST = (*_DTYPES, "F64", "F8_E4M3", "F8_E5M2")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
 _LEAST_INPUTS = {"nvfp4": 16, "mxfp4": 32, "fp8": 1, "int8": 4, "int4": 32}
 _CHUNK = 1 << 18
 
@@ -31,6 +30,7 @@ class Error:
     squared: float = 0
     energy: float = 0
     largest: float = 0
+    not_finite: int = 0
 
     @property
     def relative(self) -> float:
@@ -38,7 +38,7 @@ class Error:
 
     def add(self, other: "Error") -> None:
         self.squared, self.energy = self.squared + other.squared, self.energy + other.energy
-        self.largest = max(self.largest, other.largest)
+        self.largest, self.not_finite = max(self.largest, other.largest), self.not_finite + other.not_finite
 
     def measure(self, before: torch.Tensor, after: torch.Tensor) -> None:
         for old, new in zip(before.flatten().split(_CHUNK), after.flatten().split(_CHUNK), strict=True):
@@ -48,6 +48,7 @@ class Error:
                 if (old.isfinite() & ~new.isfinite()).any():
                     raise ValueError(f"it has values too large for {after.dtype}")
                 found = _compare(old.nan_to_num(0, 0, 0), new.nan_to_num(0, 0, 0))
+                found.not_finite = int((~old.isfinite()).sum())
             self.add(found)
 
 
@@ -68,13 +69,12 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     steps: list[Step]
     dtype: str  # of the dense model
-    quantized: int
-    notes: list[str]  # on linear layers that do not get the format
+    notes: list[str]
     quantization_config: dict[str, Any] | None
 
 
 def plan(source: Checkpoint, config: dict[str, Any], target: str) -> Plan:
-    names = [name for name in source if not (source.dialect and name.endswith(_CACHE_SCALES))]
+    names = [name for name in source if name not in source._cache_scales]
     stored = {name: source._files.tensors[name] for name in names if not source.is_quantized(name)}
     counts = Counter[str]()
     for tensor in stored.values():
@@ -87,6 +87,15 @@ def plan(source: Checkpoint, config: dict[str, Any], target: str) -> Plan:
         ({}, [], None) if target in DENSE else _choose_schemes(source, stored, config, target)
     )
 
+    if schemes:
+        counts = Counter({name: source.get_shape(name).numel() for name in names})
+        share = sum(counts[name] for name in schemes) / counts.total()
+        notes.insert(0, f"{len(schemes)} of {len(names)} tensors quantized, with {share:.0%} of the weights")
+        if stacked := [name for name in names if "expert" in name and len(source.get_shape(name)) > 2]:
+            notes.append(f"{len(stacked)} tensors of stacked experts are dense: the dialect has no such form")
+    if source._cache_scales:
+        notes.append(f"{len(source._cache_scales)} tensors that serve a quantized KV cache were dropped")
+
     def step(name: str) -> Step:
         shape, tensor = tuple(source.get_shape(name)), stored.get(name)
         if scheme := schemes.get(name):
@@ -97,7 +106,7 @@ def plan(source: Checkpoint, config: dict[str, Any], target: str) -> Plan:
             return Step(name, [tensor], lambda x, _: iter([(0, x)]))
         return Step(name, [st.Tensor(name, dtype, shape)], partial(_cast, _DTYPES[dtype]))
 
-    return Plan(list(map(step, names)), dtype, len(schemes), notes, settings)
+    return Plan(list(map(step, names)), dtype, notes, settings)
 
 
 def _choose_schemes(

@@ -18,7 +18,7 @@ FP8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 E8M0 = ("U8", "F8_E8M0")
 _FOR_ACTIVATIONS = [
     *(f"{side}_{what}" for side in ("input", "output") for what in ("scale", "global_scale", "zero_point")),
-    *("scale_input", "activation_scale"),
+    *("scale_input", "activation_scale", "_input_scale"),
 ]
 
 Read = Callable[[st.Tensor], torch.Tensor]
@@ -35,6 +35,8 @@ class Catalog:
         self.files, self.tensors = files, files.tensors
         self.recipes: dict[str, Recipe] = {}
         self.claimed: set[str] = set()
+        self.has_activation_scales = True  # unless the metadata rules them out
+        self.cache_scales: set[str] = set()
 
     def layers(self, part: str, dtypes: Collection[str] | None = None) -> Iterator["Layer"]:
         """Those that have a tensor of this last name, and of one of these dtypes."""
@@ -48,6 +50,7 @@ class Layer:
 
     def __init__(self, catalog: Catalog, prefix: str, result: str = "weight") -> None:
         self.catalog, self.prefix, self.result = catalog, prefix, prefix + result
+        self.views: dict[str, st.Tensor] = {}
         self.name = prefix.removesuffix(".") if result == "weight" else self.result
 
     def error(self, cause: str) -> ValueError:
@@ -60,7 +63,7 @@ class Layer:
         """Claims a tensor, which must have one of the dtypes and, if any are given, of the shapes."""
         if not self.has(part):
             raise self.error(f"lacks its {part}")
-        tensor = self.catalog.tensors[self.prefix + part]
+        tensor = self.views.get(self.prefix + part) or self.catalog.tensors[self.prefix + part]
         if tensor.dtype not in dtypes:
             raise self.error(
                 f"has a {part} of {tensor.dtype}, where the metadata calls for {' or '.join(dtypes)}"
@@ -90,7 +93,8 @@ class Layer:
         ):
             raise self.error("is stored twice")
         catalog.recipes[self.result] = Recipe(tuple(shape), build)
-        catalog.claimed.update(self.prefix + part for part in _FOR_ACTIVATIONS if self.has(part))
+        if catalog.has_activation_scales:
+            catalog.claimed.update(self.prefix + part for part in _FOR_ACTIVATIONS if self.has(part))
 
     def add_rows(
         self,
@@ -108,8 +112,9 @@ class Layer:
         stored = rows, row_bytes * 8 // format.bits
         size = size or stored
         grid = (*stack, *format.grid(*size))
-        scales = self.part(scale, scale_dtypes, *(() if format.tiled_scales else _spellings(grid)))
-        if prod(scales.shape) != prod(grid):
+        spellings = _spellings(grid) + [()] * (format.block == (0, 0))
+        scales = self.part(scale, scale_dtypes, *(() if format.tiled_scales else spellings))
+        if format.tiled_scales and prod(scales.shape) != prod(grid):
             raise self.error(
                 f"has {prod(scales.shape)} bytes of tiled scales, where its shape calls for {prod(grid)}"
             )
@@ -123,7 +128,10 @@ class Layer:
         )
         shape = (*stack, *size[:: -1 if format.transposed else 1])
 
-        def build(read: Read) -> QuantizedTensor:
+        def build(as_stored: Read) -> QuantizedTensor:
+            def read(tensor: st.Tensor) -> torch.Tensor:
+                return as_stored(tensor).mT.contiguous() if tensor.name in self.views else as_stored(tensor)
+
             factors, parts = read(scales), extras(read)
             if scales.dtype == "U8":
                 factors = factors.view(torch.float8_e4m3fn if global_scale else torch.float8_e8m0fnu)
@@ -134,9 +142,20 @@ class Layer:
             if by_column:
                 parts["column_scales"] = read(by_column).flatten()
             data = read(codes).flatten().view(torch.uint8).view(*stack, rows, row_bytes)
-            return QuantizedTensor(format, data, factors.view(grid), shape=shape, **parts)
+            return QuantizedTensor(
+                format,
+                data,
+                factors.view(grid) if factors.dim() else factors.expand(grid),
+                shape=shape,
+                **parts,
+            )
 
         self.add(shape, build)
+
+    def turned(self, part: str) -> None:
+        """Presents a stack of matrices, and what is read of it, with the last two dimensions swapped."""
+        tensor = self.matrix(part, st.DTYPES)
+        self.views[tensor.name] = tensor._replace(shape=(*tensor.shape[:-2], *tensor.shape[:-3:-1]))
 
     def add_fp8(
         self, block: tuple[int, int], scale: str, codes: str = "weight", any_scale: bool = False

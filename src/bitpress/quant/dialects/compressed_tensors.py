@@ -22,16 +22,42 @@ def find(catalog: Catalog, settings: Settings) -> None:
         raise ValueError(f"{settings.name} has a transform_config; rotated weights are unsupported")
     listed = settings.child("config_groups")
     groups = [group for group in map(listed.child, listed.values) if group.get("weights", dict)]
+    catalog.has_activation_scales = any(
+        listed.child(name).values.get(f"{side}_activations")
+        for name in listed.values
+        for side in ("input", "output")
+    )
     for layer in [*catalog.layers("weight_packed"), *catalog.layers("weight", ("I8", *FP8))]:
-        group = _group_of(layer, groups)
-        mixed = settings.get("format", str, "mixed-precision") == "mixed-precision"
-        name = (group if mixed or group.get("format", str) else settings).choice("format", _FORMATS)
-        if not mixed and name != settings.get("format", str):
-            raise ValueError(f"{group.name} has the format {name}, which contradicts that of {settings.name}")
-        _add(layer, name, group.child("weights"))
+        schemes = {_scheme_of(group, settings): group.child("weights") for group in _groups_of(layer, groups)}
+        if (
+            len(schemes) > 1
+        ):  # as for linear layers and embeddings, whose classes a checkpoint does not record
+            schemes = {key: weights for key, weights in schemes.items() if _suits(layer, key[0], weights)}
+        if len(schemes) != 1:
+            raise layer.error("may belong to several config_groups, and its tensors do not tell which")
+        for (name, *_), weights in schemes.items():
+            _add(layer, name, weights)
 
 
-def _group_of(layer: Layer, groups: Sequence[Settings]) -> Settings:
+def _scheme_of(group: Settings, settings: Settings) -> tuple[Any, ...]:
+    """The format's name, and all else that the layout depends on."""
+    mixed = settings.get("format", str, "mixed-precision") == "mixed-precision"
+    name = (group if mixed or group.get("format", str) else settings).choice("format", _FORMATS)
+    if not mixed and name != settings.get("format", str):
+        raise ValueError(f"{group.name} has the format {name}, which contradicts that of {settings.name}")
+    weights = group.child("weights")
+    return name, _block(weights), weights.get("num_bits", int), weights.get("symmetric", bool, True)
+
+
+def _suits(layer: Layer, name: str, weights: Settings) -> bool:
+    try:
+        _add(Layer(Catalog(layer.catalog.files), layer.prefix), name, weights)
+    except ValueError:
+        return False
+    return True
+
+
+def _groups_of(layer: Layer, groups: Sequence[Settings]) -> Sequence[Settings]:
     """A target is a layer's name, a pattern or a class, and counts in that order."""
     targets = [(str(target), group) for group in groups for target in group.get("targets", list, [])]
     for found in (
@@ -40,10 +66,8 @@ def _group_of(layer: Layer, groups: Sequence[Settings]) -> Settings:
         [group for target, group in targets if target[:3] == "re:" and matches(target[3:], layer.name)],
         [group for target, group in targets if target.isidentifier() and target[0].isupper()],
     ):
-        if any(group.values["weights"] != found[0].values["weights"] for group in found):
-            raise layer.error("may belong to several config_groups, whose schemes differ")
         if found:
-            return found[0]
+            return found
     raise layer.error("is quantized, but none of the config_groups has it among its targets")
 
 

@@ -37,6 +37,7 @@ _SIGNS = re.compile(
     r"weight_(packed|global_scale|zero_point|g_idx|shape)|(.*_)?weight_scale(_2)?|.*_scale_inv|scale_weight"
     r"|qweight|qzeros|pre_quant_scale|svdquant_.*|absmax|SCB"
 )
+_FOR_CACHE = re.compile(r".*\.((k|v|q|kv)_(scale|zero_point)|[kv]_proj\.[kv]_bias)")
 _CODES = ("U8", "I8", "I32", "U32", "F4", "F8_E4M3FNUZ", "F8_E5M2FNUZ", *FP8)
 
 
@@ -69,7 +70,7 @@ def fill(catalog: Catalog, config: dict[str, Any], shapes: Mapping[str, Sequence
 def _statements(catalog: Catalog, config: Settings) -> list[Settings]:
     found = [
         Settings({"expert_dtype": holder.get("expert_dtype", str)} | settings.values, settings.name)
-        for holder in (config, config.child("text_config"))
+        for holder in _holders(config)
         for settings in map(holder.child, CONFIG_KEYS)
         if settings.values
     ]
@@ -80,7 +81,22 @@ def _statements(catalog: Catalog, config: Settings) -> list[Settings]:
             for settings in found:
                 settings.values.setdefault("quant_method", side.values["quant_method"])
             found.append(side)
+    if any(
+        key.startswith("kv_cache") and value for settings in found for key, value in settings.values.items()
+    ):
+        catalog.cache_scales = set(filter(_FOR_CACHE.fullmatch, catalog.tensors))
     return [settings for settings in found if not _spares_weights(settings)]
+
+
+def _holders(config: Settings) -> list[Settings]:
+    """The configuration, and those of its parts."""
+    parts = [
+        key for key, value in config.values.items() if key.endswith("_config") and isinstance(value, dict)
+    ]
+    return [
+        config,
+        *(holder for key in parts if key not in CONFIG_KEYS for holder in _holders(config.child(key))),
+    ]
 
 
 def _spares_weights(settings: Settings) -> bool:
@@ -106,17 +122,19 @@ def _merge(statements: Sequence[Settings]) -> Settings:
 
 
 def _require_explained(catalog: Catalog, dialect: str | None) -> None:
+    scaled = {
+        name.removesuffix(part) for name in catalog.tensors if "scale" in (part := name.rpartition(".")[2])
+    }
+    scaled |= {name.rpartition("_scale")[0] for name in catalog.tensors}
     for name, tensor in catalog.tensors.items():
         part = name.rpartition(".")[2]
-        layer, coded = (
-            Layer(catalog, name.removesuffix(part)),
-            tensor.dtype in _CODES and len(tensor.shape) > 1,
-        )
-        if part == "weight":  # FP8 with no scale is a plain cast, except where a config promises one
+        layer = Layer(catalog, name.removesuffix(part))
+        coded = tensor.dtype in _CODES and len(tensor.shape) > 1
+        telling = bool(_SIGNS.fullmatch(part)) or (coded and part.endswith(("blocks", "scales")))
+        if coded and (part == "weight" or tensor.dtype.startswith("F")):
+            # FP8 with no scale is a plain cast, except where a config promises one.
             plain = dialect is None or (dialect == "comfyui" and tensor.dtype in FP8)
-            telling = coded and (not plain or layer.has("scale") or layer.has("scales"))
-        else:
-            telling = bool(_SIGNS.fullmatch(part)) or (coded and part.endswith(("blocks", "scales")))
+            telling |= not plain or (layer.prefix if part == "weight" else name) in scaled
         if telling and name not in catalog.claimed:
             if dialect:
                 raise layer.error(

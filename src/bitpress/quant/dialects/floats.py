@@ -5,29 +5,44 @@ from bitpress.quant.dialects.catalog import E8M0, FP8, Catalog, Layer, Settings
 from bitpress.quant.format import Format
 from bitpress.quant.nvfp4 import FLASHINFER
 
-_MODELOPT_NVFP4 = ("nvfp4", "w4a16_nvfp4", "nvfp4_awq")
-_MODELOPT_FP8 = {"fp8": (0, 0), "fp8_per_channel_per_token": (1, 0), "fp8_pb_wo": (128, 128)}
-_MODELOPT = (*_MODELOPT_NVFP4, *_MODELOPT_FP8)
+_MODELOPT_NVFP4 = {"nvfp4": 16, "w4a16_nvfp4": 16, "nvfp4_awq": 16, "w4a8_nvfp4_fp8": 32}
+_MODELOPT_MXFP4 = ("mxfp4", "w4a8_mxfp4_fp8")
+_MODELOPT_FP8 = {
+    "fp8": (0, 0),
+    "fp8_per_channel_per_token": (1, 0),
+    "fp8_pb_wo": (128, 128),
+    "mxfp8": (1, 32),
+}
+_MODELOPT = (*_MODELOPT_NVFP4, *_MODELOPT_MXFP4, *_MODELOPT_FP8)
+_FP8_NAMES = {"e4m3": "F8_E4M3", "float8_e4m3fn": "F8_E4M3", "e5m2": "F8_E5M2", "float8_e5m2": "F8_E5M2"}
 
 
 def find_modelopt(catalog: Catalog, settings: Settings) -> None:
     mixed = settings.choice("quant_algo", (*_MODELOPT, "mixed_precision")) == "mixed_precision"
     listed = settings.child("quantized_layers")
-    for layer in catalog.layers("weight", ("U8", *FP8)):
-        own = settings
+    # Stacked experts have no ".weight", and lie as (experts, inputs, outputs).
+    stacks = [
+        Layer(catalog, name, "") for name in catalog.tensors if f"{name}_weight_scale" in catalog.tensors
+    ]
+    for layer in [*catalog.layers("weight", ("U8", *FP8)), *stacks]:
+        own, stacked = settings, layer.result == layer.prefix
         if mixed:  # experts are listed by the module that holds them all
             names = (layer.name, layer.name.rpartition(".experts.")[0] + ".experts")
             if not (name := next((name for name in names if name in listed.values), None)):
                 raise layer.error(f"is quantized, but {listed.name} does not list it")
             own = listed.child(name)
-        algorithm = own.choice("quant_algo", _MODELOPT)
+        algorithm = own.choice("quant_algo", ["fp8", *_MODELOPT_NVFP4] if stacked else _MODELOPT)
+        codes, scale = ("", "_weight_scale") if stacked else ("weight", "weight_scale")
         if algorithm in _MODELOPT_FP8:
-            layer.add_fp8(_MODELOPT_FP8[algorithm], "weight_scale")
+            layer.add_fp8(_MODELOPT_FP8[algorithm], scale, codes, any_scale=algorithm == "mxfp8")
+        elif algorithm in _MODELOPT_MXFP4:
+            layer.add_rows(Format("e2m1", (1, 32)), layer.matrix(codes, ["U8"]), scale, E8M0)
         else:
-            format = Format("e2m1", (1, own.choice("group_size", (16, 32), 16)))
-            layer.add_rows(
-                format, layer.matrix("weight", ["U8"]), "weight_scale", ["F8_E4M3"], "weight_scale_2"
-            )
+            for part in (codes, scale) if stacked else ():
+                layer.turned(part)
+            group = own.choice("group_size", (16, 32), _MODELOPT_NVFP4[algorithm])
+            format = Format("e2m1", (1, group), transposed=stacked)
+            layer.add_rows(format, layer.matrix(codes, ["U8"]), scale, ["F8_E4M3"], f"{scale}_2")
 
 
 def find_fastvideo(catalog: Catalog, settings: Settings) -> None:
@@ -52,7 +67,7 @@ def find_gpt_oss(catalog: Catalog, _: Settings) -> None:
 
 def find_deepseek(catalog: Catalog, settings: Settings) -> None:
     block = settings.block("weight_block_size") if settings.get("weight_block_size", list) else (0, 0)
-    element = settings.choice("fmt", list(FP8.values()), "e4m3")
+    element = settings.choice("fmt", _FP8_NAMES, "e4m3")
     fp4_experts = settings.choice("expert_dtype", ["fp8", "fp4"], "fp8") == "fp4"
     for name, tensor in catalog.tensors.items():
         part = name.rpartition(".")[2]
@@ -65,7 +80,7 @@ def find_deepseek(catalog: Catalog, settings: Settings) -> None:
             raise layer.error(f"has both a {found[0]} and a {found[1]}")
         scale = found[0] if found else " or ".join(names[:2])
         if tensor.dtype in FP8:
-            if settings.get("fmt", str) and FP8[tensor.dtype] != element:
+            if settings.get("fmt", str) and tensor.dtype != _FP8_NAMES[element]:
                 raise layer.error(f"is stored as {tensor.dtype}, but fmt is {element}")
             layer.add_fp8(block, scale, part, any_scale=True)
         elif fp4_experts:

@@ -115,7 +115,7 @@ def checked_scaling(blocks: Blocks, scales: Any, zero_points: Any, group_size: i
     zeros = _integers(0 if zero_points is None else zero_points, "zero_points")
     if ((zeros < -128) | (zeros > 255)).any():
         raise ValueError("zero_points must be from -128 to 255")
-    if not isinstance(zero_points, torch.Tensor) and np.ndim(zero_points) == 0:
+    if np.ndim(zero_points) == 0:
         return Scaling(blocks.bits, group, scales, int(zeros))
     if len(zeros) != wanted:
         raise ValueError(f"there are {wanted} {each} but {len(zeros)} zero points")
