@@ -60,6 +60,11 @@ def graph(calls):
     return _events([captured.replay], 20, wait=False) / len(calls)
 
 
+def at_least(calls, count=60):
+    """The calls repeated, so that the start of their graph does not count."""
+    return calls * -(-count // len(calls))
+
+
 def host(calls, rounds=7, warm=True):
     """Wall time on the CPU. A call's `prepare` attribute, if it has one, runs untimed before it."""
     times = []

@@ -62,9 +62,7 @@ class Bench:
         run.add(work="copy", gb_per_s=self.copy_speed / 1e9)
 
     def time(self, method, calls):
-        calls = (
-            calls * -(-60 // len(calls)) if method == "graph" else calls
-        )  # so that starting it does not count
+        calls = harness.at_least(calls) if method == "graph" else calls
         return getattr(harness, method if self.device == "cuda" else "host")(calls)
 
     def weights(self, shape, method):

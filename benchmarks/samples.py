@@ -11,7 +11,10 @@ FILE = Path(__file__).parent / "data" / "samples.safetensors"
 
 
 def load():
-    """`kv`: the demo's cache as (2 * layers, heads, tokens, channels). `weights`: one layer's matrices."""
+    """`kv`: the demo's cache as (2 * layers, heads, tokens, channels). `weights`: one layer's matrices.
+
+    `logits`: the model's scores for the token after each of the prompt's last 64.
+    """
     if not FILE.exists():
         from bitpress.cli import sample
 
@@ -21,7 +24,8 @@ def load():
             [w.detach().flatten() for w in model.model.layers[15].parameters() if w.dim() == 2]
         )
         FILE.parent.mkdir(exist_ok=True)
-        save_file({"kv": kv, "weights": weights}, FILE)
+        logits = model(prompt).logits[0, -64:].detach().clone()
+        save_file({"kv": kv, "weights": weights, "logits": logits}, FILE)
     return load_file(FILE)
 
 

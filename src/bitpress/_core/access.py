@@ -57,10 +57,22 @@ def _word_pointers(address: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 def load_words(
     address: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr, ARCH: tl.constexpr, other: tl.tensor = 0
 ) -> Words:
-    """2, 4 or 8 words from an address aligned to them or to 16 bytes; or, of up to 4, `other` for each."""
+    """2, 4 or 8 words from an address aligned to them or to 16 bytes; or, of up to 4, `other` for each.
+
+    For 4, `inside` may be None.
+    """
     other = tl.full(address.shape, other, tl.uint32)
     if WORDS == 8:
         words = load_words(address, inside, 4, ARCH) + load_words(address + 16, inside, 4, ARCH)
+    elif ARCH > 0 and WORDS == 4 and inside is None:
+        words = tl.inline_asm_elementwise(
+            "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,l",
+            [address],
+            (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+            False,
+            1,
+        )
     elif ARCH > 0 and WORDS == 4:
         words = tl.inline_asm_elementwise(
             "@$5 ld.global.v4.u32 {$0, $1, $2, $3}, [$4];",
@@ -80,7 +92,10 @@ def load_words(
             1,
         )
     else:
-        x = tl.load(_word_pointers(address, WORDS), inside[:, None], other[:, None])
+        if inside is None:
+            x = tl.load(_word_pointers(address, WORDS))
+        else:
+            x = tl.load(_word_pointers(address, WORDS), inside[:, None], other[:, None])
         if WORDS == 4:
             even, odd = tl.split(tl.reshape(x, (address.shape[0], 2, 2)))
             a, c = tl.split(even)

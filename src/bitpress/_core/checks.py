@@ -2,6 +2,10 @@
 
 import torch
 
+from bitpress._core import kinds
+
+FLOATS = {torch.bfloat16: kinds.BF16, torch.float16: kinds.F16, torch.float32: kinds.F32}
+
 
 def check_tensor(x: torch.Tensor, name: str) -> None:
     """Requires a strided tensor whose values lie in CPU or CUDA memory."""
@@ -39,3 +43,9 @@ def usable_device(device: torch.device | str | int) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "cpu" else device
+
+
+def float_kind(dtype: torch.dtype, name: str) -> int:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be torch.bfloat16, float16 or float32, got {dtype}")
+    return FLOATS[dtype]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 Arguments = tuple[tuple[int, ...], ...]
 Constants = tuple[int, ...]
@@ -26,11 +26,15 @@ class Kernel:
 
     With `overlaps`, a launch may begin while the kernel before it still runs, on hardware that
     can do so; the kernel then calls `wait_for_previous` before it touches that one's results.
-    `registers` caps what a thread may use on CUDA, so that more programs run at once.
+    `registers` caps what a thread may use on CUDA, so that more programs run at once. `shared` is the
+    bytes of shared memory that it finds with `shared.granted` there.
     """
 
-    def __init__(self, function: Any, threads: Size, overlaps: bool = False, registers: Size = 0) -> None:
+    def __init__(
+        self, function: Any, threads: Size, overlaps: bool = False, registers: Size = 0, shared: Size = 0
+    ) -> None:
         self.function, self.threads, self.overlaps, self.registers = function, threads, overlaps, registers
+        self.shared = shared
         self.loaded: dict[tuple[int, Constants], Callable[[int, int, Arguments], None]] = {}
 
     def compile(self, arguments: Arguments, constants: Constants, target: GPUTarget) -> Any:
@@ -52,7 +56,15 @@ class Kernel:
 
     def load(self, sample: Arguments, constants: Constants) -> Callable[[int, int, Arguments], None]:
         """Loads a variant on the current device, as a function of programs, stream and arguments."""
-        compiled = self.compile(sample, constants, triton.runtime.driver.active.get_current_target())
+        target = triton.runtime.driver.active.get_current_target()
+        compiled = self.compile(sample, constants, target)
+        if self.shared and target.backend == "cuda":
+            own, more = (
+                compiled.metadata.shared,
+                self.shared(constants) if callable(self.shared) else self.shared,
+            )
+            compiled.metadata = compiled.metadata._replace(shared=own + -own % 16 + more)
+            compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
         launcher = compiled.run  # loads the binary
         middle = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
         last = (*constants, 0)

@@ -18,6 +18,41 @@ def allocate(BYTES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def granted(BYTES: tl.constexpr) -> tl.tensor:
+    """The address of the BYTES that `Kernel` adds to Triton's own, which may exceed 48 KiB. CUDA only.
+
+    Triton must use some itself, as for a reduction across warps, or the name of that memory is missing.
+    """
+    FIND: tl.constexpr = f"""{{ .reg .u32 size;
+        mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; sub.u32 $0, $0, {BYTES}; }}"""
+    return tl.inline_asm_elementwise(FIND, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def read(address: tl.tensor, BITS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """An int32 or a uint64, also at a scalar address."""
+    if ARCH == 0:
+        x = tl.load(pointer(address, tl.int32 if BITS == 32 else tl.uint64), volatile=True)
+    elif BITS == 32:
+        x = load(address, 32).to(tl.int32)
+    else:
+        x = tl.inline_asm_elementwise("ld.shared.u64 $0, [$1];", "=l,r", [address], tl.uint64, False, 1)
+    return x
+
+
+@triton.jit
+def read_if(address: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """A uint64, which is undefined where it is not wanted."""
+    if ARCH > 0:
+        x = tl.inline_asm_elementwise(
+            "@$2 ld.shared.u64 $0, [$1];", "=l,r,b", [address, wanted], tl.uint64, False, 1
+        )
+    else:
+        x = tl.load(pointer(address, tl.uint64), wanted, 0, volatile=True)
+    return x
+
+
+@triton.jit
 def load(address: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """BITS bits from shared memory. CUDA only."""
     return tl.inline_asm_elementwise(f"ld.shared.u{BITS} $0, [$1];", "=r,r", [address], tl.uint32, False, 1)
@@ -57,6 +92,44 @@ def add(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constex
         write("red.shared.add.u32", address, word, wanted)
     else:
         tl.atomic_add(pointer(address, tl.uint32), word, wanted, sem="relaxed")
+
+
+@triton.jit
+def put(address: tl.tensor, x: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+    """Stores an integer of 32 or 64 bits."""
+    if ARCH == 0:
+        tl.store(pointer(address, x.dtype), x, wanted)
+    elif x.dtype.primitive_bitwidth == 32:
+        write("st.shared.u32", address, x, wanted)
+    else:
+        tl.inline_asm_elementwise(
+            "@$3 st.shared.u64 [$1], $2;", "=r,r,l,b", [address, x, wanted], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def fetch_add(address: tl.tensor, amount: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Atomically adds to an int32, and returns what it held. Undefined where it is not wanted."""
+    if ARCH > 0:
+        held = tl.inline_asm_elementwise(
+            "@$3 atom.shared.add.u32 $0, [$1], $2;", "=r,r,r,b", [address, amount, wanted], tl.int32, False, 1
+        )
+    else:
+        held = tl.atomic_add(pointer(address, tl.int32), amount, wanted, sem="relaxed")
+    return held
+
+
+@triton.jit
+def bound(
+    address: tl.tensor, word: tl.tensor, wanted: tl.tensor, KEEP: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """Atomically keeps the "min" or the "max" of a uint32."""
+    if ARCH > 0:
+        write("red.shared.min.u32" if KEEP == "min" else "red.shared.max.u32", address, word, wanted)
+    elif KEEP == "min":
+        tl.atomic_min(pointer(address, tl.uint32), word, wanted, sem="relaxed")
+    else:
+        tl.atomic_max(pointer(address, tl.uint32), word, wanted, sem="relaxed")
 
 
 @triton.jit

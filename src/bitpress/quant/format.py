@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from bitpress._core import kinds
+from bitpress._core.checks import FLOATS
 
 ELEMENTS = {
     "e2m1": kinds.E2M1,
@@ -14,7 +15,6 @@ ELEMENTS = {
     "uint8": kinds.UINT8,
     "int8": kinds.INT8,
 }
-FLOATS = {torch.bfloat16: kinds.BF16, torch.float16: kinds.F16, torch.float32: kinds.F32}
 SCALES = FLOATS | {torch.float8_e4m3fn: kinds.E4M3, torch.float8_e8m0fnu: kinds.E8M0}
 ROUNDINGS = ("scale", "value", "output")
 MAX_LENGTH = 1 << 30  # of rows and columns, which kernels count in 32 bits
@@ -66,9 +66,3 @@ class Format:
         down = -(-rows // self.block[0]) if self.block[0] else 1
         across = -(-columns // self.block[1]) if self.block[1] else 1
         return (down + -down % 128, across + -across % 4) if self.tiled_scales else (down, across)
-
-
-def float_kind(dtype: torch.dtype, name: str) -> int:
-    if dtype not in FLOATS:
-        raise TypeError(f"{name} must be torch.bfloat16, float16 or float32, got {dtype}")
-    return FLOATS[dtype]

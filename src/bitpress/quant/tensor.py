@@ -9,10 +9,11 @@ import torch
 from torch.autograd.graph import increment_version
 
 from bitpress._core import checks
+from bitpress._core.checks import FLOATS, float_kind
 from bitpress._core.graphs import register
 from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
-from bitpress.quant.format import FLOATS, MAX_LENGTH, SCALES, Format, float_kind
+from bitpress.quant.format import MAX_LENGTH, SCALES, Format
 
 _PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
 _CODE_DTYPES = {

@@ -12,6 +12,7 @@ from bitpress._core.access import load, store
 from bitpress._core.device import Words, pointer
 from bitpress._core.elements import as_bits, as_float, divide_all, from_float, pack, to_float, unpack
 from bitpress._core.launch import Kernel
+from bitpress._core.warp import most_among
 from bitpress.quant import tiles
 from bitpress.quant.device_tiles import find_tile, load_run, store_values
 from bitpress.quant.encode import job
@@ -59,14 +60,6 @@ def _peak_from(
         address = weights + at * (KIND % kinds.WIDTHS // 8)
         peak = tl.maximum(peak, _peak(_load_unit(address, left - at.to(tl.int32), KIND, ALIGNED, ARCH)))
         at += STEP
-    return peak
-
-
-@triton.jit
-def _share_peak(peak: tl.tensor, AMONG: tl.constexpr) -> tl.tensor:
-    if AMONG > 1:
-        shared = tl.max(tl.reshape(peak, (tiles.LANES // AMONG, AMONG)), 1, keep_dims=True)
-        peak = tl.reshape(tl.broadcast_to(shared, (tiles.LANES // AMONG, AMONG)), (tiles.LANES,))
     return peak
 
 
@@ -199,7 +192,7 @@ def encode_kernel(
                 for other in tl.static_range(1, HELD):
                     peak = tl.maximum(peak, _peak(held[other]))
                 peak = tl.maximum(peak, _peak_from(weights, left, columns, HELD, STEP, SOURCE, ALIGNED, ARCH))
-            peak = _share_peak(peak, AMONG)
+            peak = most_among(peak, AMONG) if AMONG > 1 else peak
             code, divisor = _choose_scale(peak, global_scale, largest_scale, ELEMENT, SCALE)
             leads = (left > k * STEP) & (lane % AMONG == 0)
             store(scales + k * (ACROSS // AMONG) * SCALE_BYTES, code, leads, SCALE_BYTES, ARCH)

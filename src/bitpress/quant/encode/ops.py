@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import resolved
+from bitpress._core.checks import float_kind, resolved
 from bitpress._core.flag import Flag
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.lazy import load
@@ -18,7 +18,7 @@ from bitpress._core.threads import spread
 from bitpress.quant import tiles
 from bitpress.quant.encode.job import UNIT, Addresses, Sizes, Variant
 from bitpress.quant.expand.ops import Layout
-from bitpress.quant.format import ELEMENTS, MAX_LENGTH, SCALES, Format, float_kind
+from bitpress.quant.format import ELEMENTS, MAX_LENGTH, SCALES, Format
 from bitpress.quant.tensor import QuantizedTensor
 
 # Each format, and the dtype of its scales unless that is the weights' own.

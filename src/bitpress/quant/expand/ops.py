@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from bitpress._core import backend, kinds
+from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress._core.walk import plan_walk
 from bitpress.quant import tiles
 from bitpress.quant.expand.job import NO_GLOBAL, Addresses, Sizes, Variant
-from bitpress.quant.format import ELEMENTS, FLOATS, ROUNDINGS, SCALES, Format
+from bitpress.quant.format import ELEMENTS, ROUNDINGS, SCALES, Format
 
 _MOST_TABLED = 512  # scales of the rows that a program takes side by side
 _CPU_GRAIN = 1 << 18  # values that are worth a thread

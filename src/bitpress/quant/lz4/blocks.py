@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bitpress._core.checks import resolved
+from bitpress._core.checks import float_kind, resolved
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
 from bitpress._core.memory import Bytes
 from bitpress._core.threads import spread
-from bitpress.quant.format import MAX_LENGTH, float_kind
+from bitpress.quant.format import MAX_LENGTH
 from bitpress.quant.lz4 import job
 
 MAX_BLOCK_BYTES = 1 << 28  # decoded

@@ -9,12 +9,11 @@ from typing import Any, Self
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import usable_device
+from bitpress._core.checks import FLOATS, usable_device
 from bitpress._core.graphs import outside_graphs, refuse_capture, register
 from bitpress._core.lazy import load
 from bitpress._core.memory import CPU, empty
 from bitpress._core.threads import spread
-from bitpress.quant.format import FLOATS
 from bitpress.quant.lz4 import job
 from bitpress.quant.lz4.blocks import Blocks, Scaling, checked_scaling, raise_first
 from bitpress.quant.lz4.job import Addresses, Variant

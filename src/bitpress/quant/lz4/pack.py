@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from bitpress._core.checks import FLOATS
 from bitpress._core.threads import map_ahead
-from bitpress.quant.format import FLOATS, Format
+from bitpress.quant.format import Format
 from bitpress.quant.lz4.blocks import MAX_BLOCK_BYTES
 from bitpress.quant.tensor import QuantizedTensor
 

@@ -1,0 +1,239 @@
+"""Triton device functions that read a row once, and list the scores that pass a guessed threshold.
+
+The guess comes from samples at random places. It is a key, not a score, so it parts equal scores too
+and works alike on any data. Whatever passes is a prefix of the row in key order; if that has at least
+k scores and fits the list, it holds the answer.
+"""
+
+import triton
+import triton.language as tl
+
+from bitpress._core import kinds, shared
+from bitpress._core.access import load_words
+from bitpress._core.device import Words, popcount
+from bitpress._core.elements import to_float, unpack
+from bitpress._core.warp import least_among, sum_among
+from bitpress.select import job
+from bitpress.select.order import as_candidate, key_of, load_bits, load_score, order_of, score_of
+
+
+@triton.jit
+def rank_in_table(room: tl.tensor, key: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """How many of the table's keys are less. The lanes of a group hold one key, and share the work."""
+    AMONG: tl.constexpr = key.shape[0] // job.GROUPS
+    PARTS: tl.constexpr = job.GROUPS // AMONG
+    first = room + job.TABLE + tl.arange(0, key.shape[0]) % AMONG * 8
+    rank = tl.zeros(key.shape, tl.int32)
+    for part in tl.static_range(PARTS):
+        rank += (shared.read(first + part * AMONG * 8, 64, ARCH) < key).to(tl.int32)
+    return sum_among(rank, AMONG)
+
+
+@triton.jit
+def _draw_samples(
+    scores: tl.tensor,
+    length: tl.tensor,
+    each: tl.tensor,
+    KIND: tl.constexpr,
+    LANES: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """`each` for every group: one from each equal stretch of the row. An index of -1 is no sample."""
+    lane = tl.arange(0, LANES)
+    AMONG: tl.constexpr = LANES // job.GROUPS
+    stretch = length.to(tl.float32) / (each * job.GROUPS).to(tl.float32)
+    samples: Words = ()
+    for s in tl.static_range(SAMPLES):
+        turn = s * AMONG + lane % AMONG
+        number = (turn * job.GROUPS + lane // AMONG).to(tl.uint32)
+        noise = (number * number + number) * 0x9E3779B1
+        place = (number.to(tl.float32) + (noise >> 8).to(tl.float32) * 2.0**-24) * stretch
+        index = tl.where(turn < each, tl.minimum(place.to(tl.int32), length - 1), -1)
+        samples += ((load_score(scores, tl.maximum(index, 0), None, KIND, ARCH), index),)
+    return samples
+
+
+@triton.jit
+def _guess(
+    room: tl.tensor,
+    samples: Words,
+    each: tl.tensor,
+    share: tl.tensor,
+    LARGEST: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """The order and index of a group's best sample that is all but surely worse than the best `share`."""
+    lane = tl.arange(0, samples[0][1].shape[0])
+    AMONG: tl.constexpr = lane.shape[0] // job.GROUPS
+    best = tl.full(lane.shape, 0xFFFFFFFFFFFFFFFF, tl.uint64)
+    for s in tl.static_range(len(samples)):
+        order = tl.where(samples[s][1] < 0, 0xFFFFFFFF, order_of(samples[s][0], LARGEST, ARCH))
+        best = tl.minimum(best, key_of(order, samples[s][1], 32))
+    # With its number for the low bits of the index, no two groups tie.
+    best = least_among(best, AMONG) // job.GROUPS * job.GROUPS | (lane // AMONG).to(tl.uint64)
+    shared.put(room + job.TABLE + lane // AMONG * 8, best, lane % AMONG == 0, ARCH)
+    tl.debug_barrier()
+    # The number of groups that hit the best share is binomial. plan.guessed_rank says the same.
+    mean = each.to(tl.float32) * share
+    hit = mean / (1 + (mean - share) * 0.5)
+    wanted = job.GROUPS * hit + job.SIGMAS * tl.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW
+    mine = rank_in_table(room, best, ARCH) == tl.minimum(wanted.to(tl.int32), job.GROUPS - 1)
+    shared.put(room + job.THRESHOLD + lane * 0, best, mine & (lane % AMONG == 0), ARCH)
+    tl.debug_barrier()
+    threshold = shared.read(room + job.THRESHOLD, 64, ARCH)
+    return (threshold >> 32).to(tl.uint32), threshold.to(tl.int32)
+
+
+@triton.jit
+def _bound(order: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """What `_mark` compares with, for scores of up to this order to pass."""
+    return score_of(tl.maximum(order + 1, 0x00800000) if LARGEST else tl.minimum(order, 0xFF800000), LARGEST)
+
+
+@triton.jit
+def _mark(
+    marks: tl.tensor,
+    x: tl.tensor,
+    bound: tl.tensor,
+    BIT: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Sets a bit if x passes. A NaN always passes for the largest, and never for the smallest."""
+    if ARCH > 0:
+        TEST: tl.constexpr = "gtu" if LARGEST else "le"
+        MARK: tl.constexpr = f"{{ .reg .pred p; setp.{TEST}.f32 p, $2, $3; @p or.b32 $0, $0, {1 << BIT}; }}"
+        marks = tl.inline_asm_elementwise(MARK, "=r,0,r,r", [marks, x, bound], tl.uint32, True, 1)
+    else:
+        marks |= ((x <= bound) != LARGEST).to(tl.uint32) << BIT
+    return marks
+
+
+@triton.jit
+def _keep(
+    room: tl.tensor,
+    candidates: tl.tensor,
+    scores: tl.tensor,
+    first: tl.tensor,
+    marks: tl.tensor,
+    KIND: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Lists the marked scores of a lane's vectors, whose first has index `first`. They come from the cache."""
+    BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
+    EACH: tl.constexpr = 16 // BYTES
+    JUMP: tl.constexpr = (first.shape[0] - 1) * EACH  # over the other lanes' vectors
+    if ARCH > 0:  # each lane loops over its own marks, which Triton cannot say
+        KEEP: tl.constexpr = f"""{{ .reg .pred p; .reg .b32 left, at, bit, index, t; .reg .b64 from;
+            setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; @!p bra DONE;
+            popc.b32 t, $1; atom.shared.add.u32 at, [$2], t; add.u32 t, t, at;
+            setp.le.and.u32 p, t, {CAPACITY}, p; selp.b32 left, $1, 0, p; mad.lo.u32 at, at, 8, $3;
+            setp.eq.u32 p, left, 0; @p bra DONE;
+            NEXT: bfind.u32 bit, left; shl.b32 t, 1, bit; xor.b32 left, left, t;
+            shr.u32 t, bit, {2 if EACH == 4 else 3}; add.u32 index, $4, bit; mad.lo.u32 index, t, {JUMP}, index;
+            mad.wide.u32 from, index, {BYTES}, $5; and.b64 from, from, {-4 if BYTES == 2 else -1};
+            cp.async.ca.shared.global [at], [from], 4; st.shared.u32 [at + 4], index;
+            add.u32 at, at, 8; setp.ne.u32 p, left, 0; @p bra NEXT;
+            DONE: bar.warp.sync -1; }}"""
+        operands = [marks, room + job.COUNT, candidates, first, scores]
+        tl.inline_asm_elementwise(KEEP, "=r,r,r,r,r,l", operands, tl.int32, False, 1)
+    else:
+        while tl.max(marks, 0) != 0:
+            rest = marks & (marks - 1)
+            bit = popcount((marks ^ rest) - 1, ARCH).to(tl.int32)
+            index = first + bit + bit // EACH * JUMP
+            bits = load_bits(scores, index, marks != 0, KIND, ARCH)
+            append(room + job.COUNT, candidates, bits, index, marks != 0, KIND, CAPACITY, ARCH)
+            marks = rest
+
+
+@triton.jit
+def append(
+    counter: tl.tensor,
+    candidates: tl.tensor,
+    bits: tl.tensor,
+    index: tl.tensor,
+    wanted: tl.tensor,
+    KIND: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    slot = shared.fetch_add(counter + index * 0, index * 0 + 1, wanted, ARCH)
+    shared.put(candidates + slot * 8, as_candidate(bits, index, KIND), wanted & (slot < CAPACITY), ARCH)
+
+
+@triton.jit
+def _load_tile(
+    body: tl.tensor, at: tl.tensor, vectors: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr
+) -> Words:
+    """Past the row's end, its last vector again."""
+    VECTORS: tl.constexpr = job.VECTORS
+    tile: Words = ()
+    for v in tl.static_range(VECTORS):
+        vector = tl.minimum(tl.arange(0, LANES) + at + v * LANES, vectors - 1)
+        tile += (load_words(body + vector.to(tl.uint32).to(tl.int64) * 16, None, 4, ARCH),)
+    return tile
+
+
+@triton.jit
+def sieve(
+    room: tl.tensor,
+    candidates: tl.tensor,
+    work: Words,
+    KIND: tl.constexpr,
+    LARGEST: tl.constexpr,
+    LANES: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Goes over one split's tiles of a row that is longer than CAPACITY. Returns how many passed."""
+    scores, length, k, split, splits = work
+    BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
+    EACH: tl.constexpr = 16 // BYTES
+    lane = tl.arange(0, LANES)
+    head = (-scores.to(tl.int32) & 15) // BYTES
+    vectors, body = (length - head) // EACH, scores + head * BYTES
+
+    share = k.to(tl.float32) / length.to(tl.float32)
+    each = tl.minimum(
+        tl.minimum((0.5 / share).to(tl.int32), length // job.GROUPS), SAMPLES * LANES // job.GROUPS
+    )
+    each = tl.maximum(each, 1)
+    samples = _draw_samples(scores, length, each, KIND, LANES, SAMPLES, ARCH)
+    at = split * (LANES * job.VECTORS)
+    tile = _load_tile(body, at, vectors, LANES, ARCH)
+    shared.put(room + job.COUNT + lane * 0, lane * 0, lane == 0, ARCH)
+    order, last_tie = _guess(room, samples, each, share, LARGEST, ARCH)
+    with_ties, without_ties = _bound(order, LARGEST), _bound(order - 1, LARGEST)
+
+    while at < vectors:
+        first, marks = head + (lane + at) * EACH, tl.zeros(lane.shape, tl.uint32)
+        for v in tl.static_range(len(tile)):
+            # All scores of a vector take the same bound, which may let a few more ties pass.
+            bound = tl.where(first <= last_tie - v * LANES * EACH, with_ties, without_ties)
+            bound = tl.where(
+                lane < vectors - at - v * LANES, bound, float("inf") if LARGEST else -float("inf")
+            )
+            values = unpack(tile[v], EACH, KIND)
+            for e in tl.static_range(EACH):
+                marks = _mark(marks, values[e], bound, v * EACH + e, LARGEST, ARCH)
+        at += splits * (LANES * job.VECTORS)
+        tile = _load_tile(body, at, vectors, LANES, ARCH)
+        _keep(room, candidates, scores, first, marks, KIND, CAPACITY, ARCH)
+
+    if (split == 0) & (vectors * EACH < length):  # what lies before and after the aligned vectors
+        index = tl.where(lane < head, lane, lane + vectors * EACH)
+        bits, bound = (
+            load_bits(scores, index, index < length, KIND, ARCH),
+            tl.where(index <= last_tie, with_ties, without_ties),
+        )
+        passes = _mark(bits * 0, to_float(bits, 0, KIND), bound, 0, LARGEST, ARCH) != 0
+        append(room + job.COUNT, candidates, bits, index, passes & (index < length), KIND, CAPACITY, ARCH)
+    if ARCH > 0:
+        shared.wait_for_fetches()
+    else:
+        tl.debug_barrier()
+    return shared.read(room + job.COUNT, 32, ARCH)
