@@ -91,6 +91,22 @@ def lz4_table(rows):
     return markdown(["shape", "blocks", "zeros", "ratio", *ways], lines, 2 + len(ways))
 
 
+def topk_table(rows):
+    ways = ["indices", "torch_unsorted", "sorted", "torch_sorted"]
+    lines = [
+        [
+            "{} x {}, {}".format(*row["shape"], row["k"]),
+            row["data"],
+            row["method"],
+            *(number_text(row[way]) for way in ways),
+        ]
+        for row in sorted(rows, key=lambda row: row["method"] == "eager")
+    ]
+    return markdown(
+        ["rows x columns, k", "scores", "timer", "indices", "torch's", "`topk`, sorted", "torch's"], lines, 4
+    )
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -115,6 +131,8 @@ def page():
         quant_cpu_table=quant_table(quant_cpu["rows"]),
         lz4_gpu_table=lz4_table(quant_gpu["rows"]),
         lz4_cpu_table=lz4_table(quant_cpu["rows"]),
+        topk_gpu=setup(load("topk-cuda")),
+        topk_table=topk_table(load("topk-cuda")["rows"]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

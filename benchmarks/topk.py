@@ -1,6 +1,6 @@
-"""Top-k beside `torch.topk` and one read of the scores."""
+"""Top-k beside `torch.topk`."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -20,7 +20,9 @@ MAIN = [
     (16384, 256, 8),
 ]
 OTHERS = [
-    (1, 64, 4),
+    (1, 8, 2),
+    (1, 256, 8),
+    (2, 2000, 40),
     (1, 1 << 20, 4096),
     (7, 50257, 1),
     (100, 151936, 20),
@@ -30,11 +32,18 @@ OTHERS = [
 ]
 
 
+@cache
+def real_logits():
+    return samples.load()["logits"].cuda()
+
+
 def scores(data, rows, columns):
     if data == "logits":
-        return samples.tiled(samples.load()["logits"].cuda(), 2 * rows * columns)
+        return samples.tiled(real_logits(), 2 * rows * columns, int(torch.randint(64, ())))
     x = torch.randn(rows, columns, device="cuda")
-    return {"normal": x, "ascending": x.sort().values, "constant": x * 0, "bf16": x.bfloat16()}[data]
+    if data == "ascending":
+        return x.sort().values
+    return x.fill_(1) if data == "constant" else x.bfloat16() if data == "bf16" else x
 
 
 def measure(run, data, rows, columns, k, methods):
@@ -45,7 +54,7 @@ def measure(run, data, rows, columns, k, methods):
     assert torch.equal(
         x.gather(1, bp.topk_indices(x, k).long()).sort(descending=True).values, x.topk(k).values
     )
-    xs = [x.clone() for _ in range(harness.copies_to_rotate(x.nbytes))]
+    xs = [scores(data, rows, columns) for _ in range(harness.copies_to_rotate(x.nbytes))]
     ways = {
         "indices": bp.topk_indices,
         "torch_unsorted": partial(torch.topk, sorted=False),
@@ -57,7 +66,7 @@ def measure(run, data, rows, columns, k, methods):
         times = {
             way: 1e6 * getattr(harness, method)(harness.at_least(some, 20)) for way, some in calls.items()
         }
-        run.add(data=data, shape=(rows, columns), k=k, method=method, bytes=x.nbytes, **times)
+        run.add(data=data, shape=(rows, columns), k=k, method=method, **times)
 
 
 if __name__ == "__main__":

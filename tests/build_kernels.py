@@ -47,7 +47,6 @@ def quant():
     """What the library launches for each kind of tensor."""
     import torch
 
-    from bitpress._core import backend, launch
     from bitpress.quant import Lz4Tensor, pack_lz4, quantize
     from tests.quant.cases import KINDS, random_tensor
 
@@ -55,9 +54,7 @@ def quant():
         pack_lz4(random_tensor(kind, (64, 2048), "cpu"), block_bytes=size)
         for kind, size in [("int4", 16 << 10), ("int8", 64 << 10)]
     ]
-    resident, launched = [Lz4Tensor(**blocks._asdict()) for blocks in packed], []
-    backend.uses_triton = lambda _: True
-    launch.launch = lambda _device, kernels, _grids, *rest: launched.append((kernels[0], *rest))
+    resident, launched = [Lz4Tensor(**blocks._asdict()) for blocks in packed], _record_launches()
     for number, kind in enumerate(KINDS):
         random_tensor(kind, (8, 1024), "cpu").dequantize(
             [torch.bfloat16, torch.float16, torch.float32][number % 3]
@@ -66,6 +63,32 @@ def quant():
         quantize(torch.ones(2, columns).bfloat16(), name)
     for blocks in resident:
         blocks.dequantize()
+    return launched
+
+
+def select():
+    import torch
+
+    import bitpress as bp
+    from bitpress.select import plan
+
+    launched = _record_launches()
+    plan.hardware = lambda _: plan.Hardware(132, 163 << 10)
+    lengths, table = torch.zeros(4, dtype=torch.int32), torch.zeros(4, 4096, dtype=torch.int64)
+    bp.topk_indices(torch.empty(4, 262144), 1024, lengths, page_table=table, page_size=64)
+    bp.topk_indices(torch.empty(300, 16384), 512)
+    bp.topk(torch.empty(300, 50257).bfloat16(), 4096, largest=False)
+    bp.topk(torch.empty(1, 1000).half(), 64, sorted=False)
+    bp.topk(torch.empty(1, 1000), 8)
+    return launched
+
+
+def _record_launches():
+    from bitpress._core import backend, launch
+
+    launched = []
+    backend.uses_triton = lambda _: True
+    launch.launch = lambda _device, kernels, _grids, *rest: launched.extend((k, *rest) for k in kernels)
     return launched
 
 

@@ -15,7 +15,15 @@ def test_the_benchmark_page_shows_the_saved_results():
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/lossless", "docs/checkpoints", "docs/quantization", "docs/quantized-checkpoints"]
+    "page",
+    [
+        "README",
+        "docs/lossless",
+        "docs/checkpoints",
+        "docs/quantization",
+        "docs/quantized-checkpoints",
+        "docs/topk",
+    ],
 )
 def test_python_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"), re.DOTALL)

@@ -35,6 +35,15 @@ def load(address: tl.tensor, inside: tl.tensor, BYTES: tl.constexpr, ARCH: tl.co
 
 
 @triton.jit
+def load_64(address: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0:
+        x = tl.inline_asm_elementwise("ld.global.u64 $0, [$1];", "=l,l", [address], tl.uint64, False, 1)
+    else:
+        x = tl.load(pointer(address, tl.uint64))
+    return x
+
+
+@triton.jit
 def store(
     address: tl.tensor, x: tl.tensor, inside: tl.tensor, BYTES: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
@@ -128,3 +137,12 @@ def store_words(address: tl.tensor, words: Words, inside: tl.tensor, ARCH: tl.co
         else:
             x = tl.join(words[0], words[1])
         tl.store(_word_pointers(address, len(words)), x, inside[:, None])
+
+
+@triton.jit
+def prefetch(address: tl.tensor, inside: tl.tensor, ARCH: tl.constexpr) -> None:
+    """Starts to bring 128 aligned bytes into the L2 cache."""
+    if ARCH > 0:
+        tl.inline_asm_elementwise(
+            "@$2 prefetch.global.L2 [$1];", "=r,l,b", [address, inside], tl.int32, False, 1
+        )

@@ -24,7 +24,8 @@ def granted(BYTES: tl.constexpr) -> tl.tensor:
     Triton must use some itself, as for a reduction across warps, or the name of that memory is missing.
     """
     FIND: tl.constexpr = f"""{{ .reg .u32 size;
-        mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; sub.u32 $0, $0, {BYTES}; }}"""
+        mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem;
+        add.u32 $0, $0, size; sub.u32 $0, $0, {BYTES}; }}"""
     return tl.inline_asm_elementwise(FIND, "=r", [], tl.int32, False, 1)
 
 

@@ -1,4 +1,4 @@
-"""Triton device functions across neighbouring lanes. 32 of them, which on CUDA are one warp, are called so here."""
+"""Triton device functions across neighbouring lanes. A warp is 32 of them, on any hardware."""
 
 import triton
 import triton.language as tl

@@ -8,10 +8,13 @@ from bitpress._core.device import Words
 from bitpress._core.elements import as_bits, to_float
 from bitpress._core.warp import least_among, most_among
 from bitpress.select import job
+from bitpress.select.guess import rank_in_table
 from bitpress.select.order import candidate_score, key_of, load_bits, order_of, tight
-from bitpress.select.sieve import append, rank_in_table
+from bitpress.select.sieve import append
 
-ROW_DEPTH, LIST_DEPTH = tl.constexpr(4), tl.constexpr(2)  # keys that a lane asks for at once
+# Keys that a lane asks for at once.
+ROW_DEPTH = tl.constexpr(4)
+LIST_DEPTH = tl.constexpr(2)
 
 
 @triton.jit
@@ -61,7 +64,7 @@ def _count(room: tl.tensor, keys: Words, low: tl.tensor, shift: tl.tensor, ARCH:
 
 @triton.jit
 def _find_crossing(room: tl.tensor, wanted: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr) -> Words:
-    """The bin of the last key wanted, its size, and the count before it. Each bin is left at its own such count."""
+    """The bin of the last key wanted, its size, and the count before it, which each bin now holds."""
     lane = tl.arange(0, LANES)
     tl.debug_barrier()
     size = shared.read(room + job.BINS + lane * 4, 32, ARCH)
@@ -104,7 +107,6 @@ def list_without_guess(
     lane, length = tl.arange(0, LANES), row[1]
     low, ahead, count = tl.full((), 0, tl.uint64), 0, length
     shift = row[2] + _bit_length(tight(tl.full((), 0x80000000, tl.uint32), KIND))
-    tl.debug_barrier()
     while count > CAPACITY:
         shift, at = _finer(shift, LANES), 0
         while at < length:
@@ -131,36 +133,61 @@ def _bit_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _make_keys(
-    room: tl.tensor,
+def put_keys(
+    candidates: tl.tensor,
+    found: Words,
+    row: Words,
+    span: Words,
+    KIND: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """Stores candidates as keys. Each comes with its slot and whether it exists. Returns the widened span."""
+    scores, index_bits = row
+    lowest, highest = span
+    for d in tl.static_range(len(found)):
+        candidate, slot, exists = found[d]
+        order = tight(order_of(candidate_score(candidate, scores, KIND), LARGEST, ARCH), KIND)
+        shared.put(candidates + slot * 8, key_of(order, candidate >> 32, index_bits), exists, ARCH)
+        lowest = tl.where(exists, tl.minimum(lowest, order), lowest)
+        highest = tl.where(exists, tl.maximum(highest, order), highest)
+    return lowest, highest
+
+
+@triton.jit
+def no_span(LANES: tl.constexpr) -> Words:
+    """A lane's lowest and highest order, before it has seen any."""
+    return tl.full((LANES,), 0xFFFFFFFF, tl.uint32), tl.zeros((LANES,), tl.uint32)
+
+
+@triton.jit
+def make_keys(
     candidates: tl.tensor,
     count: tl.tensor,
-    scores: tl.tensor,
-    index_bits: tl.tensor,
+    row: Words,
     KIND: tl.constexpr,
     LARGEST: tl.constexpr,
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> Words:
-    """Turns each candidate into its key. Returns a lower bound, and the bits that they span."""
-    lane, at = tl.arange(0, LANES), 0
-    lowest, highest = tl.full(lane.shape, 0xFFFFFFFF, tl.uint32), tl.zeros(lane.shape, tl.uint32)
+    """Turns listed candidates into keys where they lie, and returns their span."""
+    span, at = no_span(LANES), 0
     while at < count:
-        inside = lane + at < count
-        pair = shared.read_if(candidates + (lane + at) * 8, inside, ARCH)
-        order = tight(order_of(candidate_score(pair, scores, KIND), LARGEST, ARCH), KIND)
-        shared.put(candidates + (lane + at) * 8, key_of(order, pair >> 32, index_bits), inside, ARCH)
-        lowest = tl.where(inside, tl.minimum(lowest, order), lowest)
-        highest = tl.where(inside, tl.maximum(highest, order), highest)
-        at += LANES
-    shared.bound(room + job.LOWEST + lane * 0, least_among(lowest, 32), lane % 32 == 0, "min", ARCH)
-    shared.bound(room + job.HIGHEST + lane * 0, most_among(highest, 32), lane % 32 == 0, "max", ARCH)
-    shared.put(
-        room + job.TABLE + lane * 8,
-        tl.full(lane.shape, 0xFFFFFFFFFFFFFFFF, tl.uint64),
-        lane < job.GROUPS,
-        ARCH,
-    )
+        found: Words = ()
+        for d in tl.static_range(LIST_DEPTH):
+            slot = tl.arange(0, LANES) + at + d * LANES
+            found += ((shared.read_if(candidates + slot * 8, slot < count, ARCH), slot, slot < count),)
+        span = put_keys(candidates, found, row, span, KIND, LARGEST, ARCH)
+        at += LIST_DEPTH * LANES
+    return span
+
+
+@triton.jit
+def _join_spans(room: tl.tensor, span: Words, index_bits: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """A lower bound of all keys, and the bits that they span."""
+    lane = tl.arange(0, span[0].shape[0])
+    shared.bound(room + job.LOWEST + lane * 0, least_among(span[0], 32), lane % 32 == 0, "min", ARCH)
+    shared.bound(room + job.HIGHEST + lane * 0, most_among(span[1], 32), lane % 32 == 0, "max", ARCH)
     tl.debug_barrier()
     both = shared.read(room + job.LOWEST, 64, ARCH)
     least, most = both.to(tl.uint32), (both >> 32).to(tl.uint32)
@@ -169,19 +196,19 @@ def _make_keys(
 
 @triton.jit
 def choose(
-    room: tl.tensor,
-    chosen: tl.tensor,
-    listed: Words,
-    KIND: tl.constexpr,
-    LARGEST: tl.constexpr,
-    LANES: tl.constexpr,
-    ARCH: tl.constexpr,
+    room: tl.tensor, chosen: tl.tensor, listed: Words, LANES: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    """Puts the indices of the `wanted` least candidates at `chosen`. A barrier must come before and after."""
-    candidates, count, wanted, scores, index_bits = listed
+    """Puts the `wanted` least of `count` listed keys at `chosen`. A barrier must follow."""
+    candidates, count, span, wanted, index_bits = listed
     AMONG: tl.constexpr = LANES // job.GROUPS
-    lane, index_mask = tl.arange(0, LANES), ((1 << index_bits) - 1).to(tl.int32)
-    low, shift = _make_keys(room, candidates, count, scores, index_bits, KIND, LARGEST, LANES, ARCH)
+    lane = tl.arange(0, LANES)
+    shared.put(
+        room + job.TABLE + lane * 8,
+        tl.full(lane.shape, 0xFFFFFFFFFFFFFFFF, tl.uint64),
+        lane < job.GROUPS,
+        ARCH,
+    )
+    low, shift = _join_spans(room, span, index_bits, ARCH)
     while wanted > 0:
         shift, at = _finer(shift, LANES), 0
         while at < count:
@@ -196,18 +223,36 @@ def choose(
                 bin = tl.minimum((keys[d] - low) >> shift, LANES).to(tl.int32)
                 tied = (bin == crossing) & few
                 slot = shared.fetch_add(room + job.BINS + bin * 4, lane * 0 + 1, (bin < sure) | tied, ARCH)
-                shared.put(chosen + slot * 4, keys[d].to(tl.int32) & index_mask, bin < sure, ARCH)
+                shared.put(chosen + slot * 8, keys[d], bin < sure, ARCH)
                 shared.put(room + job.TABLE + (slot - before) * 8, keys[d], tied, ARCH)
             at += LIST_DEPTH * LANES
-        chosen, wanted, low = chosen + before * 4, wanted - before, low + (crossing.to(tl.uint64) << shift)
+        chosen, wanted, low = chosen + before * 8, wanted - before, low + (crossing.to(tl.uint64) << shift)
         tl.debug_barrier()
         if few:
             key = shared.read(room + job.TABLE + lane // AMONG * 8, 64, ARCH)
-            rank = rank_in_table(room, key, ARCH)
-            shared.put(
-                chosen + rank * 4, key.to(tl.int32) & index_mask, (rank < wanted) & (lane % AMONG == 0), ARCH
-            )
+            rank = rank_in_table(room + job.TABLE, key, AMONG, ARCH)
+            shared.put(chosen + rank * 8, key, (rank < wanted) & (lane % AMONG == 0), ARCH)
         if few | (sure > crossing):
             wanted = 0
         else:
             _clear_bins(room, LANES, ARCH)
+
+
+@triton.jit
+def sort(keys: tl.tensor, here: tl.tensor, spare: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """A merge sort of distinct keys, between two addresses. Each key finds its place by bisection."""
+    slot, width = tl.arange(0, keys.shape[0]), 1
+    shared.put(spare + slot * 8, keys, slot >= 0, ARCH)
+    tl.debug_barrier()
+    while width < keys.shape[0]:
+        other = spare + ((slot ^ width) & -width) * 8
+        at, step = other, width * 4
+        while step >= 8:
+            at = tl.where(shared.read(at + step - 8, 64, ARCH) < keys, at + step, at)
+            step >>= 1
+        less = at - other + tl.where(shared.read(at, 64, ARCH) < keys, 8, 0)
+        shared.put(here + (slot & (width ^ -1)) * 8 + less, keys, slot >= 0, ARCH)
+        tl.debug_barrier()
+        keys = shared.read(here + slot * 8, 64, ARCH)
+        here, spare, width = spare, here, width * 2
+    return keys

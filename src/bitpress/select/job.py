@@ -13,9 +13,9 @@ SHORT_LANES = 128  # of a program for short rows, 32 to a row
 # Offsets in a program's room. A candidate is 8 bytes.
 COUNT, RECOUNT, LOWEST, HIGHEST = range(0, 16, 4)
 CROSSING = 16  # the bin in which the count passes k, its size, and the count before it
-THRESHOLD = 32
-TABLE = 64  # GROUPS candidates
-BINS = TABLE + 8 * GROUPS  # a word for each lane; then the chosen indices; then the candidates
+THRESHOLDS = 32
+TABLE = 64  # two tables of GROUPS keys
+BINS = TABLE + 16 * GROUPS  # a word for each lane; then the chosen keys; then the candidates
 
 
 class Addresses(NamedTuple):
@@ -50,11 +50,12 @@ class Variant(NamedTuple):
     length_bytes: int
     page_bytes: int
     lanes: int
-    samples: int  # for each lane; 0 if whole rows fit among the candidates
+    samples: int  # vectors for each lane; 0 if whole rows fit among the candidates
+    run: int  # vectors that are sampled at one place
     capacity: int  # candidates
     chosen: int  # k, rounded up to a power of two
     split: bool
 
 
 def room_bytes(lanes: int, chosen: int, capacity: int) -> int:
-    return BINS + 4 * lanes + 4 * chosen + 8 * capacity
+    return BINS + 4 * lanes + 8 * chosen + 8 * capacity

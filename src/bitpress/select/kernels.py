@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import shared
-from bitpress._core.access import load, load_words, store
+from bitpress._core.access import load, load_64, store
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.launch import Constants, Kernel
 from bitpress._core.warp import running_sum, shuffle
@@ -16,13 +16,12 @@ from bitpress.select import exact, job
 from bitpress.select.order import (
     as_candidate,
     find_row,
-    key_of,
     load_bits,
-    load_score,
-    order_of,
     store_results,
 )
 from bitpress.select.sieve import sieve
+
+JOIN_DEPTH = tl.constexpr(4)  # candidates that a lane asks for at once
 
 
 @triton.jit
@@ -45,6 +44,7 @@ def sieve_kernel(
     PAGE_BYTES: tl.constexpr,
     LANES: tl.constexpr,
     SAMPLES: tl.constexpr,
+    RUN: tl.constexpr,
     CAPACITY: tl.constexpr,
     CHOSEN: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -53,12 +53,14 @@ def sieve_kernel(
     program, lane = tl.program_id(0), tl.arange(0, LANES)
     k, splits = sizes[3].to(tl.int32), sizes[7].to(tl.int32)
     room = _find_room(addresses, sizes, job.BINS + 8 * CAPACITY, ARCH)
-    let_next_start(ARCH)
     wait_for_previous(ARCH)
+    let_next_start(ARCH)
     scores, length = find_row(addresses, sizes, program // splits, KIND, LENGTH_BYTES)
     if length > CAPACITY:
         work = (scores, length, k, program % splits, splits)
-        count = sieve(room, room + job.BINS, work, KIND, LARGEST, LANES, SAMPLES, CAPACITY, ARCH)
+        count = sieve(
+            room, room + job.BINS, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, False, True, ARCH
+        )
         store(addresses[5] + program * 4 + lane * 0, count + lane * 0, lane == 0, 4, ARCH)
         target, at = pointer(addresses[5] + sizes[9], tl.uint64) + program.to(tl.int64) * CAPACITY, 0
         while at < tl.minimum(count, CAPACITY):
@@ -72,42 +74,44 @@ def sieve_kernel(
 
 
 @triton.jit
+def _load_listed(
+    source: tl.tensor, at: tl.tensor, among: tl.tensor, CAPACITY: tl.constexpr, ARCH: tl.constexpr
+) -> Words:
+    loaded: Words = ()
+    for d in tl.static_range(JOIN_DEPTH):
+        loaded += (load_64(source + tl.minimum(at + d * among, CAPACITY - 1) * 8, ARCH),)
+    return loaded
+
+
+@triton.jit
 def _join_lists(
-    addresses: Words,
-    sizes: Words,
+    lists: Words,
     candidates: tl.tensor,
-    LANES: tl.constexpr,
+    row: Words,
+    KIND: tl.constexpr,
+    LARGEST: tl.constexpr,
     CAPACITY: tl.constexpr,
     ARCH: tl.constexpr,
-) -> tl.tensor:
-    """Copies the splits' candidates into one list, if they fit. Returns their number."""
-    DEPTH: tl.constexpr = 4
-    lane, splits, first = tl.arange(0, LANES), sizes[7].to(tl.int32), tl.program_id(0) * sizes[7]
-    among = LANES // splits
-    split, at = lane // among, lane % among
-    source = addresses[5] + sizes[9] + (first + split) * (CAPACITY * 8)
-    counts = load(addresses[5] + (first + lane % 32) * 4, lane % 32 < splits, 4, ARCH).to(tl.int32)
-    pairs: Words = ()
-    for d in tl.static_range(DEPTH):  # without waiting to learn how many there are
-        pairs += (load_words(source + (at + d * among) * 8, at + d * among < CAPACITY, 2, ARCH),)
-    stops = running_sum(counts)
-    count, start = shuffle(counts, split, ARCH), shuffle(stops - counts, split, ARCH)
-    few = tl.arange(0, 32)
-    all_counts = load(addresses[5] + (first + few) * 4, few < splits, 4, ARCH).to(tl.int32)
-    total = tl.sum(all_counts, 0)
-    longest, done = tl.where(total <= CAPACITY, tl.max(all_counts, 0), 0), 0
-    while done < longest:
-        ahead: Words = ()
-        for d in tl.static_range(DEPTH):
-            later = done + at + (DEPTH + d) * among
-            ahead += (load_words(source + later * 8, later < count, 2, ARCH),)
-        for d in tl.static_range(DEPTH):
-            slot = done + at + d * among
-            shared.put(
-                candidates + (start + slot) * 8, key_of(pairs[d][1], pairs[d][0], 32), slot < count, ARCH
-            )
-        done, pairs = done + DEPTH * among, ahead
-    return total
+) -> Words:
+    """Lists the splits' candidates as keys, if they fit. Returns their number and span."""
+    counts_at, splits, source, split, at, among = lists
+    lane, few = tl.arange(0, split.shape[0]), tl.arange(0, 32)
+    # The counts, for each warp and for the program, and the first candidates before their number is known.
+    counts = load(counts_at + tl.minimum(lane % 32, splits - 1) * 4, None, 4, ARCH).to(tl.int32)
+    all_counts = load(counts_at + tl.minimum(few, splits - 1) * 4, None, 4, ARCH).to(tl.int32)
+    loaded = _load_listed(source, at, among, CAPACITY, ARCH)
+    count, start = shuffle(counts, split, ARCH), shuffle(running_sum(counts) - counts, split, ARCH)
+    total = tl.sum(tl.where(few < splits, all_counts, 0), 0)
+    left, span = tl.where(total <= CAPACITY, tl.max(all_counts, 0), 0), exact.no_span(lane.shape[0])
+    while left > 0:
+        found: Words = ()
+        for d in tl.static_range(JOIN_DEPTH):
+            found += ((loaded[d], start + at + d * among, at + d * among < count),)
+        span = exact.put_keys(candidates, found, row, span, KIND, LARGEST, ARCH)
+        at, left = at + JOIN_DEPTH * among, left - JOIN_DEPTH * among
+        if left > 0:
+            loaded = _load_listed(source, at, among, CAPACITY, ARCH)
+    return total, span
 
 
 @triton.jit
@@ -142,6 +146,7 @@ def select_kernel(
     PAGE_BYTES: tl.constexpr,
     LANES: tl.constexpr,
     SAMPLES: tl.constexpr,
+    RUN: tl.constexpr,
     CAPACITY: tl.constexpr,
     CHOSEN: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -149,50 +154,67 @@ def select_kernel(
 ) -> None:
     CHOSEN_AT: tl.constexpr = job.BINS + 4 * LANES
     row, k, index_bits = tl.program_id(0), sizes[3].to(tl.int32), sizes[8].to(tl.uint32)
-    room = _find_room(addresses, sizes, CHOSEN_AT + 4 * CHOSEN + 8 * CAPACITY, ARCH)
-    chosen, candidates = room + CHOSEN_AT, room + CHOSEN_AT + 4 * CHOSEN
+    room = _find_room(addresses, sizes, CHOSEN_AT + 8 * CHOSEN + 8 * CAPACITY, ARCH)
+    chosen, candidates = room + CHOSEN_AT, room + CHOSEN_AT + 8 * CHOSEN
     exact.prepare(room, LANES, ARCH)
+    if SPLIT:
+        lane, splits = tl.arange(0, LANES), sizes[7].to(tl.int32)
+        among, first = LANES // splits, row * sizes[7]
+        source = addresses[5] + sizes[9] + (first + lane // among) * (CAPACITY * 8)
+        lists = (addresses[5] + first * 4, splits, source, lane // among, lane % among, among)
+    tl.debug_barrier()
     wait_for_previous(ARCH)
     scores, length = find_row(addresses, sizes, row, KIND, LENGTH_BYTES)
-    count, wanted = length, tl.minimum(k, length)
-    if SAMPLES == 0:
-        _list_all(candidates, scores, length, KIND, LANES, ARCH)
-    elif length <= CAPACITY:
+    count, span, has_keys = length, exact.no_span(LANES), False
+    if SAMPLES == 0 or length <= CAPACITY:
         _list_all(candidates, scores, length, KIND, LANES, ARCH)
     else:
         if SPLIT:
-            count = _join_lists(addresses, sizes, candidates, LANES, CAPACITY, ARCH)
+            count, span = _join_lists(lists, candidates, (scores, index_bits), KIND, LARGEST, CAPACITY, ARCH)
+            has_keys = (count >= k) & (count <= CAPACITY)
         else:
+            work = (scores, length, k, 0, 1)
             count = sieve(
                 room,
                 candidates,
-                (scores, length, k, 0, 1),
+                work,
                 KIND,
                 LARGEST,
                 LANES,
                 SAMPLES,
+                RUN,
                 CAPACITY,
+                LANES == 512,
+                LANES == 512,
                 ARCH,
             )
         if (count < k) | (count > CAPACITY):
             whole = (scores, length, index_bits)
             count = exact.list_without_guess(room, candidates, whole, k, KIND, LARGEST, LANES, CAPACITY, ARCH)
-    tl.debug_barrier()
-    exact.choose(room, chosen, (candidates, count, wanted, scores, index_bits), KIND, LARGEST, LANES, ARCH)
+            tl.debug_barrier()
+    if not has_keys:
+        span = exact.make_keys(candidates, count, (scores, index_bits), KIND, LARGEST, LANES, ARCH)
+    wanted = tl.minimum(k, length)
+    exact.choose(room, chosen, (candidates, count, span, wanted, index_bits), LANES, ARCH)
     tl.debug_barrier()
 
     slot = tl.arange(0, CHOSEN)
-    index = tl.where(slot < wanted, shared.read(chosen + slot * 4, 32, ARCH), -1)
+    keys = shared.read(chosen + slot * 8, 64, ARCH)
     if RESULT == job.SORTED:
-        order = tl.where(
-            index < 0, 0xFFFFFFFF, order_of(load_score(scores, index, index >= 0, KIND, ARCH), LARGEST, ARCH)
+        keys = exact.sort(
+            tl.where(slot < wanted, keys, slot.to(tl.uint64) | 1 << 63), chosen, candidates, ARCH
         )
-        index = tl.sort(key_of(order, index, 31).to(tl.int64)).to(tl.int32) & 0x7FFFFFFF
+    index = tl.where(slot < wanted, keys.to(tl.int32) & ((1 << index_bits) - 1).to(tl.int32), -1)
     store_results(addresses, sizes, row, scores, slot, index, KIND, RESULT, PAGE_BYTES, ARCH)
 
 
 def _lanes(constants: Constants) -> int:
     return job.Variant._make(constants).lanes
+
+
+def _registers(constants: Constants) -> int:
+    """Left to itself, ptxas spills a little to fit one more program on a processor."""
+    return 64 if job.Variant._make(constants).samples <= 2 else 128
 
 
 def _room(constants: Constants) -> int:
@@ -204,5 +226,5 @@ def _sieve_room(constants: Constants) -> int:
     return job.room_bytes(0, 0, job.Variant._make(constants).capacity)
 
 
-SIEVE = Kernel(sieve_kernel, _lanes, overlaps=True, shared=_sieve_room)
-SELECT = Kernel(select_kernel, _lanes, overlaps=True, shared=_room)
+SIEVE = Kernel(sieve_kernel, _lanes, overlaps=True, registers=_registers, shared=_sieve_room)
+SELECT = Kernel(select_kernel, _lanes, overlaps=True, registers=_registers, shared=_room)

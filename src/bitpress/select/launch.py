@@ -27,12 +27,12 @@ def prepare(
     length_bytes: int = 0,
     pages: tuple[int, int, int] = (0, 0, 0),
 ) -> Start | None:
-    """None if the kernels do not serve these sizes. `pages` are an entry's bytes, a page's size and a row's step."""
+    """None for sizes that are not served. `pages`: an entry's bytes, a page's size, a row's step."""
     machine = plan.hardware(device)
-    shape = plan.choose(rows, columns, k, dtype.itemsize, result == job.SORTED, machine)
+    shape = plan.choose(rows, columns, k, dtype.itemsize, machine)
     if shape is None:
         return None
-    lanes, samples, capacity, chosen, splits = shape
+    lanes, samples, run, capacity, chosen, splits = shape
     index_bits, programs = max(columns - 1, 31).bit_length(), rows * splits
     common = FLOATS[dtype], int(largest), result, length_bytes, pages[0]
     lists_at = rooms_at = scratch_bytes = 0
@@ -42,7 +42,7 @@ def prepare(
     else:
         module, constants = (
             load("bitpress.select.kernels"),
-            (*common, lanes, samples, capacity, chosen, int(splits > 1)),
+            (*common, lanes, samples, run, capacity, chosen, int(splits > 1)),
         )
         kernels, grids = [module.SELECT], [rows]
         if splits > 1:

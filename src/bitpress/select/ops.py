@@ -139,9 +139,7 @@ def topk_indices(
         scores, k = resolved(scores, "scores"), operator.index(k)
     float_kind(scores.dtype, "scores")
     if k < 0 or not scores.dim() or scores.shape[-1] >= 1 << 31:
-        raise ValueError(
-            f"k must not be negative and scores must be rows of under 2^31, got {k} and {scores.shape}"
-        )
+        raise ValueError(f"k must not be negative and scores must be rows under 2^31: {k} and {scores.shape}")
     rows = scores.shape[:-1]
     if lengths is not None:
         _check_integers(lengths, "lengths", scores, rows)
@@ -221,6 +219,7 @@ _topk_op = register(
     _topk_into,
 )
 _indices_op = register(
-    "topk_indices_into(Tensor scores, Tensor? lengths, Tensor? page_table, SymInt page_size, Tensor(a!) out) -> ()",
+    "topk_indices_into(Tensor scores, Tensor? lengths, Tensor? page_table, SymInt page_size,"
+    " Tensor(a!) out) -> ()",
     _indices_into,
 )

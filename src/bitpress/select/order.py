@@ -60,7 +60,7 @@ def load_score(
 
 @triton.jit
 def as_candidate(bits: tl.tensor, index: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """An index above the aligned word of memory that holds its score. Here a 16-bit score fills both halves."""
+    """An index above the aligned word that holds its score. Here a 16-bit score fills both halves."""
     return key_of(index, bits if KIND == kinds.F32 else bits * 0x10001, 32)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,10 +12,13 @@ MAX_K = 4096
 _MAX_LENGTH = 1 << 30
 _SHORT_COLUMNS, _SHORT_K = 1024, 32
 _LEAST_SPLIT_BYTES = 256 << 10  # shorter rows are read sooner than a second kernel starts
+_MOST_SINGLE_BYTES = 128 << 10  # in longer rows, the rest of a sample's memory leaves the cache unused
 _SPARE_SHARED = 2048  # for Triton's own scans
-WAVES = 1
-WIDE, NARROW = 512, 256
-SLACK, FLOOR = 2.7, 700
+# Vectors for each lane, and at each place.
+_SAMPLINGS = [(1, 1), (1, 4), (1, 2), (2, 4), (2, 2), (4, 4), (4, 2), (8, 2)]
+# Tuned on an H100: a program's lanes, and how many candidates are few enough, in multiples of k or at all.
+_WIDE, _NARROW = 512, 256
+_SINGLE_EXCESS, _RUN_EXCESS, _FEW = 3.2, 2.7, 400
 
 
 class Hardware(NamedTuple):
@@ -27,7 +30,7 @@ class Hardware(NamedTuple):
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":  # Triton's interpreter
         return Hardware(8, 0)
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     return Hardware(
         facts.multi_processor_count, 0 if torch.version.hip else facts.shared_memory_per_block_optin
     )
@@ -38,6 +41,7 @@ class Shape(NamedTuple):
 
     lanes: int
     samples: int
+    run: int
     capacity: int
     chosen: int
     splits: int
@@ -47,47 +51,52 @@ def power_of_two(least: float) -> int:
     return 1 << max(math.ceil(least) - 1, 0).bit_length()
 
 
-def guessed_rank(each: int, share: float) -> int:
-    """The rank among the groups' best samples that becomes the threshold, as in `sieve._guess`."""
-    hit = each * share / (1 + (each - 1) * share / 2)
-    return min(
-        int(job.GROUPS * hit + job.SIGMAS * math.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW),
-        job.GROUPS - 1,
-    )
+def safe_rank(each: int, share: float) -> int:
+    """The rank among the groups' best samples that becomes the threshold, as in `guess._safe_rank`."""
+    hit = min(each * share / (1 + (each - 1) * share / 2), 1)
+    return int(job.GROUPS * hit + job.SIGMAS * math.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW)
 
 
-def choose(rows: int, columns: int, k: int, itemsize: int, sorts: bool, machine: Hardware) -> Shape | None:
+def _passing(each: int, k: int, columns: int) -> tuple[float, float]:
+    """How many independent scores pass a guess from up to `each` samples a group: usually, and rarely."""
+    each = max(min(each, columns // (2 * k)), 1)
+    hits = min(safe_rank(each, k / columns) + 1, job.GROUPS)
+    usual = columns * (1 - (1 - hits / (job.GROUPS + 1)) ** (1 / each))
+    return usual, usual * (1 + 4.5 / math.sqrt(hits))
+
+
+def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) -> Shape | None:
     """None if the kernels do not serve these sizes."""
     if k > MAX_K or not columns or max(rows, columns) > _MAX_LENGTH:
         return None
     if columns <= _SHORT_COLUMNS and k <= _SHORT_K:
-        return Shape(0, 0, 0, 0, 1)
+        return Shape(0, 0, 0, 0, 0, 1)
     chosen, many = max(power_of_two(k), 32), rows > 2 * machine.processors
-    lanes = 128 if columns <= 1024 and chosen <= 512 else NARROW if many and k <= 1024 else WIDE
-    most = (
-        (machine.shared_bytes or 1 << 20)
-        - job.room_bytes(lanes, chosen, 0)
-        - _SPARE_SHARED
-        - 8 * chosen * sorts
-    )
-    most = min(most // 8 // 1024 * 1024, 16384)
+    lanes = 128 if columns <= 1024 and chosen <= 512 else _NARROW if many and k <= 1024 else _WIDE
+    most = (machine.shared_bytes or 1 << 20) - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED
+    most = min(most // 8 // 1024 * 1024, 16384 if k > 2048 else 12288)
     if columns <= min(max(2048, 2 * chosen), most):
-        return Shape(lanes, 0, power_of_two(max(columns, 128)) if columns <= 4096 else most, chosen, 1)
+        return Shape(lanes, 0, 1, power_of_two(max(columns, 128)) if columns <= 4096 else most, chosen, 1)
 
-    for samples in (1, 2, 4, 8, 16):
-        each = max(min(samples * lanes // job.GROUPS, columns // (2 * k), columns // job.GROUPS), 1)
-        hits = guessed_rank(each, k / columns) + 1
-        expected = columns * (1 - (1 - hits / (job.GROUPS + 1)) ** (1 / each))
-        if expected <= max(SLACK * k, FLOOR):
+    splits, row_bytes = 1, columns * itemsize
+    if row_bytes >= _LEAST_SPLIT_BYTES and 2 * rows <= machine.processors:
+        splits = min(power_of_two(machine.processors // rows + 1) // 2, 32)
+        if (
+            row_bytes < splits * _WIDE * job.VECTORS * 16 and k <= _NARROW
+        ):  # smaller tiles reach more processors
+            lanes = _NARROW
+        splits = min(splits, power_of_two(row_bytes / (lanes * job.VECTORS * 16)))
+    room = most if rows <= machine.processors else min(most, max(6 * chosen, 2048))
+    # The cheapest samples whose close guess is close, and whose loose guess still tends to fit.
+    for samples, run in _SAMPLINGS[row_bytes > _MOST_SINGLE_BYTES :]:
+        vectors = samples * lanes // job.GROUPS
+        loose = _passing(vectors // run, k, columns)
+        close = _passing(vectors * 16 // itemsize, k, columns) if run > 1 else loose
+        if close[0] <= max((_RUN_EXCESS if run > 1 else _SINGLE_EXCESS) * k, _FEW) and 1.3 * loose[0] <= room:
             break
-    if 1.5 * expected > most:
+    if 1.3 * close[0] > most:
         return None
-    room = max(expected * (1 + 4.5 / math.sqrt(hits)), 3.5 * k, 1024)
-    capacity = min(power_of_two(room), 3 * power_of_two(room / 3), most)
-    tiles = -(-columns * itemsize // (lanes * job.VECTORS * 16))
-    splits = 1
-    while columns * itemsize >= _LEAST_SPLIT_BYTES and 2 * splits <= min(
-        32, tiles, WAVES * machine.processors // rows
-    ):
-        splits *= 2
-    return Shape(lanes, samples, capacity, chosen, splits)
+    needed = max(close[1], loose[1] if rows <= machine.processors else 1.3 * loose[0], 3.5 * k, 1024)
+    return Shape(
+        lanes, samples, run, min(power_of_two(needed), 3 * power_of_two(needed / 3), most), chosen, splits
+    )

@@ -1,88 +1,19 @@
 """Triton device functions that read a row once, and list the scores that pass a guessed threshold.
 
-The guess comes from samples at random places. It is a key, not a score, so it parts equal scores too
-and works alike on any data. Whatever passes is a prefix of the row in key order; if that has at least
-k scores and fits the list, it holds the answer.
+Whatever passes is a prefix of the row in key order. If that has at least k scores and fits the list,
+it holds the answer.
 """
 
 import triton
 import triton.language as tl
 
 from bitpress._core import kinds, shared
-from bitpress._core.access import load_words
+from bitpress._core.access import load_words, prefetch
 from bitpress._core.device import Words, popcount
 from bitpress._core.elements import to_float, unpack
-from bitpress._core.warp import least_among, sum_among
 from bitpress.select import job
-from bitpress.select.order import as_candidate, key_of, load_bits, load_score, order_of, score_of
-
-
-@triton.jit
-def rank_in_table(room: tl.tensor, key: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """How many of the table's keys are less. The lanes of a group hold one key, and share the work."""
-    AMONG: tl.constexpr = key.shape[0] // job.GROUPS
-    PARTS: tl.constexpr = job.GROUPS // AMONG
-    first = room + job.TABLE + tl.arange(0, key.shape[0]) % AMONG * 8
-    rank = tl.zeros(key.shape, tl.int32)
-    for part in tl.static_range(PARTS):
-        rank += (shared.read(first + part * AMONG * 8, 64, ARCH) < key).to(tl.int32)
-    return sum_among(rank, AMONG)
-
-
-@triton.jit
-def _draw_samples(
-    scores: tl.tensor,
-    length: tl.tensor,
-    each: tl.tensor,
-    KIND: tl.constexpr,
-    LANES: tl.constexpr,
-    SAMPLES: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> Words:
-    """`each` for every group: one from each equal stretch of the row. An index of -1 is no sample."""
-    lane = tl.arange(0, LANES)
-    AMONG: tl.constexpr = LANES // job.GROUPS
-    stretch = length.to(tl.float32) / (each * job.GROUPS).to(tl.float32)
-    samples: Words = ()
-    for s in tl.static_range(SAMPLES):
-        turn = s * AMONG + lane % AMONG
-        number = (turn * job.GROUPS + lane // AMONG).to(tl.uint32)
-        noise = (number * number + number) * 0x9E3779B1
-        place = (number.to(tl.float32) + (noise >> 8).to(tl.float32) * 2.0**-24) * stretch
-        index = tl.where(turn < each, tl.minimum(place.to(tl.int32), length - 1), -1)
-        samples += ((load_score(scores, tl.maximum(index, 0), None, KIND, ARCH), index),)
-    return samples
-
-
-@triton.jit
-def _guess(
-    room: tl.tensor,
-    samples: Words,
-    each: tl.tensor,
-    share: tl.tensor,
-    LARGEST: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> Words:
-    """The order and index of a group's best sample that is all but surely worse than the best `share`."""
-    lane = tl.arange(0, samples[0][1].shape[0])
-    AMONG: tl.constexpr = lane.shape[0] // job.GROUPS
-    best = tl.full(lane.shape, 0xFFFFFFFFFFFFFFFF, tl.uint64)
-    for s in tl.static_range(len(samples)):
-        order = tl.where(samples[s][1] < 0, 0xFFFFFFFF, order_of(samples[s][0], LARGEST, ARCH))
-        best = tl.minimum(best, key_of(order, samples[s][1], 32))
-    # With its number for the low bits of the index, no two groups tie.
-    best = least_among(best, AMONG) // job.GROUPS * job.GROUPS | (lane // AMONG).to(tl.uint64)
-    shared.put(room + job.TABLE + lane // AMONG * 8, best, lane % AMONG == 0, ARCH)
-    tl.debug_barrier()
-    # The number of groups that hit the best share is binomial. plan.guessed_rank says the same.
-    mean = each.to(tl.float32) * share
-    hit = mean / (1 + (mean - share) * 0.5)
-    wanted = job.GROUPS * hit + job.SIGMAS * tl.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW
-    mine = rank_in_table(room, best, ARCH) == tl.minimum(wanted.to(tl.int32), job.GROUPS - 1)
-    shared.put(room + job.THRESHOLD + lane * 0, best, mine & (lane % AMONG == 0), ARCH)
-    tl.debug_barrier()
-    threshold = shared.read(room + job.THRESHOLD, 64, ARCH)
-    return (threshold >> 32).to(tl.uint32), threshold.to(tl.int32)
+from bitpress.select.guess import draw_samples, guess
+from bitpress.select.order import as_candidate, load_bits, score_of
 
 
 @triton.jit
@@ -121,7 +52,7 @@ def _keep(
     CAPACITY: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Lists the marked scores of a lane's vectors, whose first has index `first`. They come from the cache."""
+    """Lists the marked scores of a lane's vectors, which start at index `first`, out of the cache."""
     BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
     EACH: tl.constexpr = 16 // BYTES
     JUMP: tl.constexpr = (first.shape[0] - 1) * EACH  # over the other lanes' vectors
@@ -132,7 +63,8 @@ def _keep(
             setp.le.and.u32 p, t, {CAPACITY}, p; selp.b32 left, $1, 0, p; mad.lo.u32 at, at, 8, $3;
             setp.eq.u32 p, left, 0; @p bra DONE;
             NEXT: bfind.u32 bit, left; shl.b32 t, 1, bit; xor.b32 left, left, t;
-            shr.u32 t, bit, {2 if EACH == 4 else 3}; add.u32 index, $4, bit; mad.lo.u32 index, t, {JUMP}, index;
+            shr.u32 t, bit, {2 if EACH == 4 else 3};
+            add.u32 index, $4, bit; mad.lo.u32 index, t, {JUMP}, index;
             mad.wide.u32 from, index, {BYTES}, $5; and.b64 from, from, {-4 if BYTES == 2 else -1};
             cp.async.ca.shared.global [at], [from], 4; st.shared.u32 [at + 4], index;
             add.u32 at, at, 8; setp.ne.u32 p, left, 0; @p bra NEXT;
@@ -178,6 +110,15 @@ def _load_tile(
 
 
 @triton.jit
+def _xor_all(samples: Words, word: tl.tensor) -> Words:
+    changed: Words = ()
+    for s in tl.static_range(len(samples)):
+        a, b, c, d = samples[s][0]
+        changed += (((a ^ word, b ^ word, c ^ word, d ^ word), samples[s][1]),)
+    return changed
+
+
+@triton.jit
 def sieve(
     room: tl.tensor,
     candidates: tl.tensor,
@@ -186,10 +127,16 @@ def sieve(
     LARGEST: tl.constexpr,
     LANES: tl.constexpr,
     SAMPLES: tl.constexpr,
+    RUN: tl.constexpr,
     CAPACITY: tl.constexpr,
+    AHEAD: tl.constexpr,
+    HURRY: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Goes over one split's tiles of a row that is longer than CAPACITY. Returns how many passed."""
+    """Goes over one split's tiles of a row that is longer than CAPACITY. Returns how many passed.
+
+    AHEAD and HURRY hide latency where no other program on the processor would.
+    """
     scores, length, k, split, splits = work
     BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
     EACH: tl.constexpr = 16 // BYTES
@@ -197,16 +144,19 @@ def sieve(
     head = (-scores.to(tl.int32) & 15) // BYTES
     vectors, body = (length - head) // EACH, scores + head * BYTES
 
-    share = k.to(tl.float32) / length.to(tl.float32)
-    each = tl.minimum(
-        tl.minimum((0.5 / share).to(tl.int32), length // job.GROUPS), SAMPLES * LANES // job.GROUPS
-    )
-    each = tl.maximum(each, 1)
-    samples = _draw_samples(scores, length, each, KIND, LANES, SAMPLES, ARCH)
+    samples = draw_samples(body, vectors, LANES, SAMPLES, RUN, ARCH)
     at = split * (LANES * job.VECTORS)
     tile = _load_tile(body, at, vectors, LANES, ARCH)
+    if AHEAD:  # two more tiles, a lane for each line, keep the memory busy during the guess
+        line = at + (1 + lane // (LANES // 2)) * splits * (LANES * job.VECTORS) + lane % (LANES // 2) * 8
+        prefetch(body + line.to(tl.int64) * 16, line < vectors, ARCH)
     shared.put(room + job.COUNT + lane * 0, lane * 0, lane == 0, ARCH)
-    order, last_tie = _guess(room, samples, each, share, LARGEST, ARCH)
+    if HURRY:
+        # ptxas would wait for the samples before asking for the tile. A 0 from behind a barrier stops that.
+        tl.debug_barrier()
+        samples = _xor_all(samples, shared.read(room + job.COUNT, 32, ARCH).to(tl.uint32))
+    share = k.to(tl.float32) / length.to(tl.float32)
+    order, last_tie = guess(room, samples, head, share, KIND, LARGEST, RUN, ARCH)
     with_ties, without_ties = _bound(order, LARGEST), _bound(order - 1, LARGEST)
 
     while at < vectors:
