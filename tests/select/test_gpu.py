@@ -41,7 +41,7 @@ def test_random_sizes_give_the_values_of_torch(seed):
 
 
 def test_above_the_largest_k_ties_still_go_to_the_lower_index():
-    check_topk(torch.randint(9, (3, 50_000), device="cuda").float(), 5000, sorted=False)
+    check_indices(torch.randint(9, (3, 50_000), device="cuda").float(), 5000)
 
 
 @pytest.mark.parametrize(("rows", "columns", "k"), [(4, 262144, 1024), (300, 9001, 512)])

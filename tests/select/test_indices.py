@@ -27,7 +27,7 @@ def test_split_rows_that_start_unaligned(dtype, kind, triton_device, split_early
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("sampled", [INF, -INF])
-def test_a_wrong_guess_falls_back_on_the_device(sampled, split, triton_device, request):
+def test_a_wrong_guess_falls_back_on_the_device(sampled, split, triton_device, request, fallbacks):
     """Every place that is sampled holds an outlier, so too few scores pass, or too many."""
     if split:
         request.getfixturevalue("split_early")
@@ -39,6 +39,17 @@ def test_a_wrong_guess_falls_back_on_the_device(sampled, split, triton_device, r
     x = torch.randn(1, columns)
     x.view(-1, run)[places] = torch.rand(len(places), run) + (9 if sampled > 0 else -9)
     check_indices(x.to(triton_device), k)
+    assert fallbacks is None or len(fallbacks) == 1
+
+
+@pytest.mark.parametrize(("columns", "k"), [(8192, 512), (40_000, 50)])
+def test_ordinary_scores_are_read_once(columns, k, triton_device, fallbacks):
+    x = torch.randn(5, columns)
+    x[0, ::4] += 3
+    x[1, ::2], x[2], x[3] = -INF, 1, x[3].sort().values
+    x[4, ::16] += 3
+    check_indices(x.to(triton_device), k)
+    assert not fallbacks
 
 
 @pytest.mark.parametrize(("columns", "k"), [(100, 8), (700, 64)])

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitpress as bp
 from tests.helpers import FLOATS, assert_same
@@ -113,3 +114,28 @@ def test_forward_mode(triton_device):
             torch.autograd.forward_ad.unpack_dual(f(dual, 3).values).tangent for f in (bp.topk, torch.topk)
         )
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("last", "largest"), [(NAN, True), (INF, True), (-INF, False), (NAN, False)])
+def test_a_special_last_score_lets_nothing_past_the_row_in(last, largest, dtype, triton_device):
+    x = torch.randn(2, 8000)
+    x[0, -1], x[1] = last, x[1] + (100 if largest else -100)
+    check_topk(x.to(triton_device, dtype)[:1], 5, largest=largest)
+
+
+def test_the_input_may_change_before_the_backward_pass(triton_device):
+    a, gradients = torch.randn(3, 9, device=triton_device, requires_grad=True), []
+    for select in (bp.topk, torch.topk):
+        values, indices = select(y := a * 2, 2)
+        y.scatter_(1, indices, 0)
+        (first,) = torch.autograd.grad(values.mul_(3).square().sum(), a, create_graph=True)
+        gradients.append(torch.stack([first, torch.autograd.grad(first.sum(), a)[0]]))
+    assert_same(*gradients)
+
+
+def test_tracers_see_the_selection(triton_device):
+    x, y = torch.randn(2, 3, 9, device=triton_device)
+    assert_same(make_fx(lambda t: bp.topk(t, 2).values)(x)(y), y.topk(2).values)
+    assert_same(torch.jit.trace(lambda t: bp.topk(t, 2).values, x)(y), y.topk(2).values)
+    assert_same(make_fx(lambda t: bp.topk_indices(t, 1))(x)(y), y.argmax(1, keepdim=True).int())

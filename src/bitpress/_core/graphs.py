@@ -39,3 +39,9 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
 def refuse_capture(x: torch.Tensor, call: str, instead: str) -> None:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{call} cannot be captured in a CUDA graph; {instead}")
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a dispatch mode or torch.func watches operators, and would miss a bare kernel."""
+    watchers = torch._C._len_torch_dispatch_stack(), torch._C._get_tracing_state()
+    return any(watchers) or torch._C._are_functorch_transforms_active()

@@ -55,7 +55,7 @@ def draw_samples(
         number = ((turn + group * 5) % TURNS * job.GROUPS + group).to(tl.uint32)
         noise = (number * number + number) * 0x9E3779B1
         place = (number.to(tl.float32) + (noise >> 8).to(tl.float32) * 2.0**-24) * stretch
-        vector = tl.minimum(place.to(tl.int32) * RUN + lane % RUN, vectors - 1)
+        vector = tl.minimum(place.to(tl.int32) * RUN + (lane + group) % RUN, vectors - 1)
         samples += ((load_words(body + vector.to(tl.uint32).to(tl.int64) * 16, None, 4, ARCH), vector),)
     return samples
 
@@ -97,12 +97,14 @@ def guess(
     for s in tl.static_range(len(samples)):
         values, index = unpack(samples[s][0], EACH, KIND), head + samples[s][1] * EACH
         best, turn = values[0], s * AMONG + lane % AMONG
+        one = best  # from any place in the run, for scores that have a period
         for e in tl.static_range(1, EACH):
+            one = tl.where((lane // (AMONG * RUN) + turn) % EACH == e, values[e], one)
             if LARGEST:
                 best = tl.maximum(best, values[e], propagate_nan=tl.PropagateNan.ALL)
             else:
                 best = tl.minimum(best, values[e])
-        key = key_of(order_of(values[0], LARGEST, ARCH), index, 32)
+        key = key_of(order_of(one, LARGEST, ARCH), index, 32)
         single = tl.where((turn % RUN == 0) & (turn < singles * RUN), tl.minimum(single, key), single)
         key = key_of(order_of(best, LARGEST, ARCH), index, 32)
         whole = tl.where(turn < vectors, tl.minimum(whole, key), whole)

@@ -7,7 +7,7 @@ INDICES, UNSORTED, SORTED = range(3)  # int32 indices alone, or values with int6
 GROUPS = 64  # of samples; also the most candidates that are ranked by comparing each with each
 VECTORS = 4  # of 16 bytes, that a lane reads of each tile
 # The threshold lies so many standard deviations, and groups, beyond where the k-th score is expected.
-SIGMAS, SKEW = 3.7, 1.3
+SIGMAS, SKEW = 4.1, 1.4
 SHORT_LANES = 128  # of a program for short rows, 32 to a row
 
 # Offsets in a program's room. A candidate is 8 bytes.

@@ -58,9 +58,7 @@ def sieve_kernel(
     scores, length = find_row(addresses, sizes, program // splits, KIND, LENGTH_BYTES)
     if length > CAPACITY:
         work = (scores, length, k, program % splits, splits)
-        count = sieve(
-            room, room + job.BINS, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, False, True, ARCH
-        )
+        count = sieve(room, room + job.BINS, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, False, ARCH)
         store(addresses[5] + program * 4 + lane * 0, count + lane * 0, lane == 0, 4, ARCH)
         target, at = pointer(addresses[5] + sizes[9], tl.uint64) + program.to(tl.int64) * CAPACITY, 0
         while at < tl.minimum(count, CAPACITY):
@@ -175,18 +173,7 @@ def select_kernel(
         else:
             work = (scores, length, k, 0, 1)
             count = sieve(
-                room,
-                candidates,
-                work,
-                KIND,
-                LARGEST,
-                LANES,
-                SAMPLES,
-                RUN,
-                CAPACITY,
-                LANES == 512,
-                LANES == 512,
-                ARCH,
+                room, candidates, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, LANES == 512, ARCH
             )
         if (count < k) | (count > CAPACITY):
             whole = (scores, length, index_bits)
@@ -214,7 +201,8 @@ def _lanes(constants: Constants) -> int:
 
 def _registers(constants: Constants) -> int:
     """Left to itself, ptxas spills a little to fit one more program on a processor."""
-    return 64 if job.Variant._make(constants).samples <= 2 else 128
+    variant = job.Variant._make(constants)
+    return 64 if variant.samples <= 2 and variant.chosen <= 4 * variant.lanes else 128
 
 
 def _room(constants: Constants) -> int:

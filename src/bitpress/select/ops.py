@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from bitpress._core import backend
 from bitpress._core.checks import FLOATS, check_tensor, float_kind, resolved
-from bitpress._core.graphs import register
+from bitpress._core.graphs import is_observed, register
 from bitpress._core.walk import plan_walk
 from bitpress.select import job, launch, plan, reference
 
@@ -38,14 +38,39 @@ def topk(
         return torch.topk(x, k, dim, largest, sorted, **out)
     if torch.compiler.is_compiling():
         return _topk_in_graph(x, k, dim, largest, sorted)
-    call = _plan_call(x, k, dim, largest, sorted)
+    call = None if is_observed() else _plan_call(x, k, dim, largest, sorted)
     if call is None:
         return torch.topk(x, k, dim, largest, sorted)
+    differentiates = x.requires_grad or forward_ad._current_level >= 0
+    return torch.return_types.topk((_Select.apply if differentiates else _select)(x, call, dim))
+
+
+def _select(x: torch.Tensor, call: _Call, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
     values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
     _run(call, x, dim, values, indices)
-    if x.requires_grad or forward_ad._current_level >= 0:
-        values = x.gather(dim, indices)
-    return torch.return_types.topk((values, indices))
+    return values, indices
+
+
+class _Select(torch.autograd.Function):
+    """Like torch's, it keeps the indices and not the input."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, call: _Call, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices = _select(x, call, dim)
+        context.mark_non_differentiable(indices)
+        context.save_for_backward(indices)
+        context.save_for_forward(indices)
+        context.shape, context.dim = x.shape, dim
+        return values, indices
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        zeros = gradients[0].new_zeros(context.shape)
+        return zeros.scatter(context.dim, context.saved_tensors[0], gradients[0]), None, None
+
+    @staticmethod
+    def jvp(context: Any, *tangents: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return tangents[0].gather(context.dim, context.saved_tensors[0]), None
 
 
 def _plan_call(x: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool) -> _Call | None:
@@ -55,7 +80,7 @@ def _plan_call(x: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool) -
     try:
         x.data_ptr()
         return _plan(device, x.dtype, x.shape, x.stride(), k, dim, largest, sorted)
-    except RuntimeError:  # sparse, nested, or wrapped by torch.func
+    except RuntimeError:  # sparse or nested
         return None
 
 
@@ -154,11 +179,11 @@ def topk_indices(
         )
         if not covers or page_table.shape[:-1] != rows:
             raise ValueError(
-                f"page_table must have a page of {page_size} for all columns of each row of {tuple(scores.shape)},"
-                f" got shape {tuple(page_table.shape)}"
+                f"page_table must have pages of a positive size for all columns of {tuple(scores.shape)},"
+                f" got shape {tuple(page_table.shape)} and page_size {page_size}"
             )
     out = scores.new_empty((*rows, k), dtype=torch.int32)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_observed():
         _indices_op(scores.detach(), lengths, page_table, page_size or 0, out)
     else:
         _indices_into(scores, lengths, page_table, page_size or 0, out)

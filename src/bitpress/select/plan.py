@@ -22,7 +22,7 @@ _SINGLE_EXCESS, _RUN_EXCESS, _FEW = 3.2, 2.7, 400
 
 
 class Hardware(NamedTuple):
-    processors: int
+    processors: int  # 0 if the kernels cannot run
     shared_bytes: int  # 0 where a program's room lies in global memory
 
 
@@ -31,6 +31,8 @@ def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":  # Triton's interpreter
         return Hardware(8, 0)
     facts: Any = torch.cuda.get_device_properties(device)
+    if facts.major < 8:
+        return Hardware(0, 0)
     return Hardware(
         facts.multi_processor_count, 0 if torch.version.hip else facts.shared_memory_per_block_optin
     )
@@ -67,7 +69,7 @@ def _passing(each: int, k: int, columns: int) -> tuple[float, float]:
 
 def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) -> Shape | None:
     """None if the kernels do not serve these sizes."""
-    if k > MAX_K or not columns or max(rows, columns) > _MAX_LENGTH:
+    if k > MAX_K or not (columns and machine.processors) or max(rows, columns) > _MAX_LENGTH:
         return None
     if columns <= _SHORT_COLUMNS and k <= _SHORT_K:
         return Shape(0, 0, 0, 0, 0, 1)
@@ -75,8 +77,10 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
     lanes = 128 if columns <= 1024 and chosen <= 512 else _NARROW if many and k <= 1024 else _WIDE
     most = (machine.shared_bytes or 1 << 20) - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED
     most = min(most // 8 // 1024 * 1024, 16384 if k > 2048 else 12288)
+    if most < chosen:
+        return None
     if columns <= min(max(2048, 2 * chosen), most):
-        return Shape(lanes, 0, 1, power_of_two(max(columns, 128)) if columns <= 4096 else most, chosen, 1)
+        return Shape(lanes, 0, 1, min(power_of_two(max(columns, 128)), most), chosen, 1)
 
     splits, row_bytes = 1, columns * itemsize
     if row_bytes >= _LEAST_SPLIT_BYTES and 2 * rows <= machine.processors:
@@ -86,17 +90,20 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
         ):  # smaller tiles reach more processors
             lanes = _NARROW
         splits = min(splits, power_of_two(row_bytes / (lanes * job.VECTORS * 16)))
-    room = most if rows <= machine.processors else min(most, max(6 * chosen, 2048))
+    room = most if rows <= machine.processors else min(most, max(6 * chosen, 6144))
     # The cheapest samples whose close guess is close, and whose loose guess still tends to fit.
     for samples, run in _SAMPLINGS[row_bytes > _MOST_SINGLE_BYTES :]:
         vectors = samples * lanes // job.GROUPS
         loose = _passing(vectors // run, k, columns)
         close = _passing(vectors * 16 // itemsize, k, columns) if run > 1 else loose
-        if close[0] <= max((_RUN_EXCESS if run > 1 else _SINGLE_EXCESS) * k, _FEW) and 1.3 * loose[0] <= room:
+        if (
+            close[0] <= max((_RUN_EXCESS if run > 1 else _SINGLE_EXCESS) * k, _FEW)
+            and (1.3 if k > 256 else 2) * loose[0] <= room
+        ):
             break
     if 1.3 * close[0] > most:
         return None
-    needed = max(close[1], loose[1] if rows <= machine.processors else 1.3 * loose[0], 3.5 * k, 1024)
+    needed = max(close[1], min(loose[1], room), 3.5 * k, 1024)
     return Shape(
         lanes, samples, run, min(power_of_two(needed), 3 * power_of_two(needed / 3), most), chosen, splits
     )

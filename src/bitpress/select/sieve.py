@@ -47,15 +47,15 @@ def _keep(
     candidates: tl.tensor,
     scores: tl.tensor,
     first: tl.tensor,
+    gap: tl.tensor,
     marks: tl.tensor,
     KIND: tl.constexpr,
     CAPACITY: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Lists the marked scores of a lane's vectors, which start at index `first`, out of the cache."""
+    """Lists marked scores, out of the cache. A lane's vectors start at `first`, `gap` scores apart."""
     BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
     EACH: tl.constexpr = 16 // BYTES
-    JUMP: tl.constexpr = (first.shape[0] - 1) * EACH  # over the other lanes' vectors
     if ARCH > 0:  # each lane loops over its own marks, which Triton cannot say
         KEEP: tl.constexpr = f"""{{ .reg .pred p; .reg .b32 left, at, bit, index, t; .reg .b64 from;
             setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; @!p bra DONE;
@@ -64,18 +64,18 @@ def _keep(
             setp.eq.u32 p, left, 0; @p bra DONE;
             NEXT: bfind.u32 bit, left; shl.b32 t, 1, bit; xor.b32 left, left, t;
             shr.u32 t, bit, {2 if EACH == 4 else 3};
-            add.u32 index, $4, bit; mad.lo.u32 index, t, {JUMP}, index;
+            add.u32 index, $4, bit; mad.lo.u32 index, t, $6, index;
             mad.wide.u32 from, index, {BYTES}, $5; and.b64 from, from, {-4 if BYTES == 2 else -1};
             cp.async.ca.shared.global [at], [from], 4; st.shared.u32 [at + 4], index;
             add.u32 at, at, 8; setp.ne.u32 p, left, 0; @p bra NEXT;
             DONE: bar.warp.sync -1; }}"""
-        operands = [marks, room + job.COUNT, candidates, first, scores]
-        tl.inline_asm_elementwise(KEEP, "=r,r,r,r,r,l", operands, tl.int32, False, 1)
+        operands = [marks, room + job.COUNT, candidates, first, scores, gap]
+        tl.inline_asm_elementwise(KEEP, "=r,r,r,r,r,l,r", operands, tl.int32, False, 1)
     else:
         while tl.max(marks, 0) != 0:
             rest = marks & (marks - 1)
             bit = popcount((marks ^ rest) - 1, ARCH).to(tl.int32)
-            index = first + bit + bit // EACH * JUMP
+            index = first + bit + bit // EACH * gap
             bits = load_bits(scores, index, marks != 0, KIND, ARCH)
             append(room + job.COUNT, candidates, bits, index, marks != 0, KIND, CAPACITY, ARCH)
             marks = rest
@@ -98,24 +98,15 @@ def append(
 
 @triton.jit
 def _load_tile(
-    body: tl.tensor, at: tl.tensor, vectors: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr
+    body: tl.tensor, first: tl.tensor, step: tl.tensor, vectors: tl.tensor, ARCH: tl.constexpr
 ) -> Words:
     """Past the row's end, its last vector again."""
     VECTORS: tl.constexpr = job.VECTORS
     tile: Words = ()
     for v in tl.static_range(VECTORS):
-        vector = tl.minimum(tl.arange(0, LANES) + at + v * LANES, vectors - 1)
+        vector = tl.minimum(first + v * step, vectors - 1)
         tile += (load_words(body + vector.to(tl.uint32).to(tl.int64) * 16, None, 4, ARCH),)
     return tile
-
-
-@triton.jit
-def _xor_all(samples: Words, word: tl.tensor) -> Words:
-    changed: Words = ()
-    for s in tl.static_range(len(samples)):
-        a, b, c, d = samples[s][0]
-        changed += (((a ^ word, b ^ word, c ^ word, d ^ word), samples[s][1]),)
-    return changed
 
 
 @triton.jit
@@ -130,12 +121,11 @@ def sieve(
     RUN: tl.constexpr,
     CAPACITY: tl.constexpr,
     AHEAD: tl.constexpr,
-    HURRY: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Goes over one split's tiles of a row that is longer than CAPACITY. Returns how many passed.
 
-    AHEAD and HURRY hide latency where no other program on the processor would.
+    With AHEAD, a row that is not split has two more tiles fetched during the guess.
     """
     scores, length, k, split, splits = work
     BYTES: tl.constexpr = KIND % kinds.WIDTHS // 8
@@ -145,34 +135,29 @@ def sieve(
     vectors, body = (length - head) // EACH, scores + head * BYTES
 
     samples = draw_samples(body, vectors, LANES, SAMPLES, RUN, ARCH)
-    at = split * (LANES * job.VECTORS)
-    tile = _load_tile(body, at, vectors, LANES, ARCH)
-    if AHEAD:  # two more tiles, a lane for each line, keep the memory busy during the guess
-        line = at + (1 + lane // (LANES // 2)) * splits * (LANES * job.VECTORS) + lane % (LANES // 2) * 8
+    # Splits take turns by warps, so that a run of good scores is shared among them.
+    mine, step, at = (lane // 32 * splits + split) * 32 + lane % 32, length * 0 + splits * LANES, 0
+    tile = _load_tile(body, mine, step, vectors, ARCH)
+    if AHEAD:
+        line = LANES * job.VECTORS + lane * 8
         prefetch(body + line.to(tl.int64) * 16, line < vectors, ARCH)
     shared.put(room + job.COUNT + lane * 0, lane * 0, lane == 0, ARCH)
-    if HURRY:
-        # ptxas would wait for the samples before asking for the tile. A 0 from behind a barrier stops that.
-        tl.debug_barrier()
-        samples = _xor_all(samples, shared.read(room + job.COUNT, 32, ARCH).to(tl.uint32))
     share = k.to(tl.float32) / length.to(tl.float32)
     order, last_tie = guess(room, samples, head, share, KIND, LARGEST, RUN, ARCH)
     with_ties, without_ties = _bound(order, LARGEST), _bound(order - 1, LARGEST)
 
     while at < vectors:
-        first, marks = head + (lane + at) * EACH, tl.zeros(lane.shape, tl.uint32)
+        first, marks = head + (mine + at) * EACH, tl.zeros(lane.shape, tl.uint32)
         for v in tl.static_range(len(tile)):
             # All scores of a vector take the same bound, which may let a few more ties pass.
-            bound = tl.where(first <= last_tie - v * LANES * EACH, with_ties, without_ties)
-            bound = tl.where(
-                lane < vectors - at - v * LANES, bound, float("inf") if LARGEST else -float("inf")
-            )
-            values = unpack(tile[v], EACH, KIND)
+            bound = tl.where(first <= last_tie - v * step * EACH, with_ties, without_ties)
+            values, found = unpack(tile[v], EACH, KIND), marks
             for e in tl.static_range(EACH):
-                marks = _mark(marks, values[e], bound, v * EACH + e, LARGEST, ARCH)
-        at += splits * (LANES * job.VECTORS)
-        tile = _load_tile(body, at, vectors, LANES, ARCH)
-        _keep(room, candidates, scores, first, marks, KIND, CAPACITY, ARCH)
+                found = _mark(found, values[e], bound, v * EACH + e, LARGEST, ARCH)
+            marks = tl.where(mine < vectors - at - v * step, found, marks)
+        at += step * job.VECTORS
+        tile = _load_tile(body, mine + at, step, vectors, ARCH)
+        _keep(room, candidates, scores, first, (step - 1) * EACH, marks, KIND, CAPACITY, ARCH)
 
     if (split == 0) & (vectors * EACH < length):  # what lies before and after the aligned vectors
         index = tl.where(lane < head, lane, lane + vectors * EACH)
