@@ -14,7 +14,7 @@ from bitpress.select.sieve import append
 
 # Keys that a lane asks for at once.
 ROW_DEPTH = tl.constexpr(4)
-LIST_DEPTH = tl.constexpr(2)
+LIST_DEPTH = tl.constexpr(3)
 
 
 @triton.jit

@@ -85,9 +85,8 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
     splits, row_bytes = 1, columns * itemsize
     if row_bytes >= _LEAST_SPLIT_BYTES and 2 * rows <= machine.processors:
         splits = min(power_of_two(machine.processors // rows + 1) // 2, 32)
-        if (
-            row_bytes < splits * _WIDE * job.VECTORS * 16 and k <= _NARROW
-        ):  # smaller tiles reach more processors
+        # Smaller tiles reach more processors.
+        if row_bytes < splits * _WIDE * job.VECTORS * 16 and k <= _NARROW:
             lanes = _NARROW
         splits = min(splits, power_of_two(row_bytes / (lanes * job.VECTORS * 16)))
     room = most if rows <= machine.processors else min(most, max(6 * chosen, 6144))
@@ -104,6 +103,9 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
     if 1.3 * close[0] > most:
         return None
     needed = max(close[1], min(loose[1], room), 3.5 * k, 1024)
+    # Two programs on a processor hide each other's guessing and selecting.
+    halved = (machine.shared_bytes // 2 - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED) // 4096 * 512
+    most = min(most, halved) if rows > machine.processors and close[1] <= halved else most
     return Shape(
         lanes, samples, run, min(power_of_two(needed), 3 * power_of_two(needed / 3), most), chosen, splits
     )
