@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitpress as bp
 from bitpress.lossless.jobs import plan_layout
@@ -195,3 +196,13 @@ def test_first_use_may_be_inside_compiled_code():
         print(torch.equal(serving(x), x), torch.equal(plain(x), x))
     """
     assert run_python(code).split() == ["True", "True"]
+
+
+def test_a_tracer_sees_both_calls():
+    def round_trip(x, buffer):
+        bp.compress_into(x, buffer)
+        bp.decompress_into(buffer, out := torch.empty_like(x))
+        return out
+
+    x, y = torch.randn(2, 5000).bfloat16()
+    assert_same(make_fx(round_trip)(x, buffer_for(x))(y, buffer_for(y)), y)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitpress as bp
 from bitpress.quant import Format, QuantizedTensor, dequantize_nvfp4
@@ -158,6 +159,13 @@ def test_torch_compile(kind, device):
         assert_same(out, spec.expanded(q, torch.float16))
         assert_same(doubled, spec.expanded(q, torch.float32) * 2)
         assert_same(other, dequantize_nvfp4(tiled.codes, tiled.scales, divisor))
+
+
+def test_a_tracer_sees_the_expansion():
+    q = random_tensor("flashinfer", (8, 32), "cpu", any_scales=False)
+    traced = make_fx(lambda g: (q.dequantize(), dequantize_nvfp4(q.codes, q.scales, g)))(torch.ones(()))
+    for got in traced(q.global_scale):
+        assert_same(got, spec.expanded(q, torch.bfloat16))
 
 
 def test_size_copies_and_text():

@@ -45,3 +45,8 @@ def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or torch.func watches operators, and would miss a bare kernel."""
     watchers = torch._C._len_torch_dispatch_stack(), torch._C._get_tracing_state()
     return any(watchers) or torch._C._are_functorch_transforms_active()
+
+
+def needs_operator() -> bool:
+    """Whether a call must go through its registered operator to be seen."""
+    return torch.compiler.is_compiling() or is_observed()

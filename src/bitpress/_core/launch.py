@@ -14,11 +14,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+import bitpress
+
 Arguments = tuple[tuple[int, ...], ...]
 Constants = tuple[int, ...]
 Size = int | Callable[[Constants], int]
 
 _compiling = threading.Lock()
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    def hash(self) -> str:
+        # Triton's key leaves out constants that a kernel reads as `module.NAME`, which a release may change.
+        return f"{super().hash()}-{bitpress.__version__}"
 
 
 class Kernel:
@@ -52,7 +60,7 @@ class Kernel:
             options["maxnreg"] = registers
         if self.overlaps and arch >= 90:
             options["launch_pdl"] = True
-        return triton.compile(ASTSource(self.function, signature, values), target, options)
+        return triton.compile(_Source(self.function, signature, values), target, options)
 
     def load(self, sample: Arguments, constants: Constants) -> Callable[[int, int, Arguments], None]:
         """Loads a variant on the current device, as a function of programs, stream and arguments."""

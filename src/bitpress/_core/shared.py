@@ -79,14 +79,6 @@ def write(OPERATION: tl.constexpr, address: tl.tensor, value: tl.tensor, wanted:
 
 
 @triton.jit
-def store(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
-    if ARCH > 0:
-        write("st.shared.u32", address, word, wanted)
-    else:
-        tl.store(pointer(address, tl.uint32), word, wanted)
-
-
-@triton.jit
 def add(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
     """An atomic addition."""
     if ARCH > 0:
@@ -96,7 +88,7 @@ def add(address: tl.tensor, word: tl.tensor, wanted: tl.tensor, ARCH: tl.constex
 
 
 @triton.jit
-def put(address: tl.tensor, x: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+def store(address: tl.tensor, x: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
     """Stores an integer of 32 or 64 bits."""
     if ARCH == 0:
         tl.store(pointer(address, x.dtype), x, wanted)

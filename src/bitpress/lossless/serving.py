@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 
 from bitpress._core.checks import check_output, resolved
 from bitpress._core.errors import CorruptDataError
-from bitpress._core.graphs import outside_graphs, refuse_capture, register
+from bitpress._core.graphs import needs_operator, outside_graphs, refuse_capture, register
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import check_buffer, check_holds, check_pair, check_room, read_head
 from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
@@ -37,7 +37,7 @@ def compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str = "fast") ->
     `buffer` is a flat uint8 tensor on the same device, aligned to 16 bytes and sized by
     `compress_bound`. Only its first `compressed_size(buffer)` bytes need to be kept or sent.
     """
-    if torch.compiler.is_compiling():
+    if needs_operator():
         _compress_op(x.detach(), buffer, level)
     else:
         _compress_into(x, buffer, level)
@@ -50,7 +50,7 @@ def decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str = "fast"
     buffer is cut short, the CPU raises `CorruptDataError`. A GPU cannot raise without waiting, so
     it sets every bit of the values that it cannot decode, which makes floats NaN.
     """
-    if torch.compiler.is_compiling():
+    if needs_operator():
         _decompress_op(buffer, out, level)
     else:
         _decompress_into(buffer, out, level)

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 
 from bitpress._core.checks import check_tensor
-from bitpress._core.graphs import register
+from bitpress._core.graphs import needs_operator, register
 from bitpress.quant.expand.ops import Layout
 from bitpress.quant.format import Format
 from bitpress.quant.tensor import QuantizedTensor, expand, output_for
@@ -37,7 +37,7 @@ def dequantize_nvfp4(
     if packed.dim() < 2:
         raise ValueError(f"packed must have shape (..., rows, columns / 2), got {tuple(packed.shape)}")
     out = output_for((*packed.shape[:-1], 2 * packed.shape[-1]), packed.device, dtype, out, torch.bfloat16)
-    run = _expand_op if compiling else _expand_into
+    run = _expand_op if needs_operator() else _expand_into
     if isinstance(global_scale, torch.Tensor):
         run(out, packed, scales, global_scale.detach() if compiling else global_scale, 0.0)
     else:

@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from bitpress._core import checks
 from bitpress._core.checks import FLOATS, float_kind
-from bitpress._core.graphs import register
+from bitpress._core.graphs import needs_operator, register
 from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
 from bitpress.quant.format import MAX_LENGTH, SCALES, Format
@@ -134,7 +134,7 @@ class QuantizedTensor:
         `dtype` defaults to that of `out`, or to bf16. The CPU and every GPU give the same bits.
         """
         out = output_for(self.shape, self.device, dtype, out, torch.bfloat16)
-        if torch.compiler.is_compiling():
+        if needs_operator():
             _expand_in_graph(self, out)
         else:
             expand(self._layout, self._parts(), out)

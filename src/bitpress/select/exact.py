@@ -21,9 +21,9 @@ LIST_DEPTH = tl.constexpr(3)
 def prepare(room: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr) -> None:
     """A barrier must follow."""
     lane = tl.arange(0, LANES)
-    shared.put(room + job.BINS + lane * 4, lane * 0, lane >= 0, ARCH)
+    shared.store(room + job.BINS + lane * 4, lane * 0, lane >= 0, ARCH)
     counters = job.RECOUNT + lane * 4
-    shared.put(room + counters, tl.where(counters == job.LOWEST, -1, 0), counters <= job.HIGHEST, ARCH)
+    shared.store(room + counters, tl.where(counters == job.LOWEST, -1, 0), counters <= job.HIGHEST, ARCH)
 
 
 @triton.jit
@@ -69,10 +69,10 @@ def _find_crossing(room: tl.tensor, wanted: tl.tensor, LANES: tl.constexpr, ARCH
     tl.debug_barrier()
     size = shared.read(room + job.BINS + lane * 4, 32, ARCH)
     before = tl.cumsum(size, 0) - size
-    shared.put(room + job.BINS + lane * 4, before, lane >= 0, ARCH)
+    shared.store(room + job.BINS + lane * 4, before, lane >= 0, ARCH)
     crosses, at = (before < wanted) & (wanted <= before + size), room + job.CROSSING + lane * 0
-    shared.put(at, key_of(size, lane, 32), crosses, ARCH)
-    shared.put(at + 8, before, crosses, ARCH)
+    shared.store(at, key_of(size, lane, 32), crosses, ARCH)
+    shared.store(at + 8, before, crosses, ARCH)
     tl.debug_barrier()
     both = shared.read(room + job.CROSSING, 64, ARCH)
     return both.to(tl.int32), (both >> 32).to(tl.int32), shared.read(room + job.CROSSING + 8, 32, ARCH)
@@ -81,7 +81,7 @@ def _find_crossing(room: tl.tensor, wanted: tl.tensor, LANES: tl.constexpr, ARCH
 @triton.jit
 def _clear_bins(room: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr) -> None:
     lane = tl.arange(0, LANES)
-    shared.put(room + job.BINS + lane * 4, lane * 0, lane >= 0, ARCH)
+    shared.store(room + job.BINS + lane * 4, lane * 0, lane >= 0, ARCH)
     tl.debug_barrier()
 
 
@@ -148,7 +148,7 @@ def put_keys(
     for d in tl.static_range(len(found)):
         candidate, slot, exists = found[d]
         order = tight(order_of(candidate_score(candidate, scores, KIND), LARGEST, ARCH), KIND)
-        shared.put(candidates + slot * 8, key_of(order, candidate >> 32, index_bits), exists, ARCH)
+        shared.store(candidates + slot * 8, key_of(order, candidate >> 32, index_bits), exists, ARCH)
         lowest = tl.where(exists, tl.minimum(lowest, order), lowest)
         highest = tl.where(exists, tl.maximum(highest, order), highest)
     return lowest, highest
@@ -202,7 +202,7 @@ def choose(
     candidates, count, span, wanted, index_bits = listed
     AMONG: tl.constexpr = LANES // job.GROUPS
     lane = tl.arange(0, LANES)
-    shared.put(
+    shared.store(
         room + job.TABLE + lane * 8,
         tl.full(lane.shape, 0xFFFFFFFFFFFFFFFF, tl.uint64),
         lane < job.GROUPS,
@@ -223,15 +223,15 @@ def choose(
                 bin = tl.minimum((keys[d] - low) >> shift, LANES).to(tl.int32)
                 tied = (bin == crossing) & few
                 slot = shared.fetch_add(room + job.BINS + bin * 4, lane * 0 + 1, (bin < sure) | tied, ARCH)
-                shared.put(chosen + slot * 8, keys[d], bin < sure, ARCH)
-                shared.put(room + job.TABLE + (slot - before) * 8, keys[d], tied, ARCH)
+                shared.store(chosen + slot * 8, keys[d], bin < sure, ARCH)
+                shared.store(room + job.TABLE + (slot - before) * 8, keys[d], tied, ARCH)
             at += LIST_DEPTH * LANES
         chosen, wanted, low = chosen + before * 8, wanted - before, low + (crossing.to(tl.uint64) << shift)
         tl.debug_barrier()
         if few:
             key = shared.read(room + job.TABLE + lane // AMONG * 8, 64, ARCH)
             rank = rank_in_table(room + job.TABLE, key, AMONG, ARCH)
-            shared.put(chosen + rank * 8, key, (rank < wanted) & (lane % AMONG == 0), ARCH)
+            shared.store(chosen + rank * 8, key, (rank < wanted) & (lane % AMONG == 0), ARCH)
         if few | (sure > crossing):
             wanted = 0
         else:
@@ -242,7 +242,7 @@ def choose(
 def sort(keys: tl.tensor, here: tl.tensor, spare: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """A merge sort of distinct keys, between two addresses. Each key finds its place by bisection."""
     slot, width = tl.arange(0, keys.shape[0]), 1
-    shared.put(spare + slot * 8, keys, slot >= 0, ARCH)
+    shared.store(spare + slot * 8, keys, slot >= 0, ARCH)
     tl.debug_barrier()
     while width < keys.shape[0]:
         other = spare + ((slot ^ width) & -width) * 8
@@ -251,7 +251,7 @@ def sort(keys: tl.tensor, here: tl.tensor, spare: tl.tensor, ARCH: tl.constexpr)
             at = tl.where(shared.read(at + step - 8, 64, ARCH) < keys, at + step, at)
             step >>= 1
         less = at - other + tl.where(shared.read(at, 64, ARCH) < keys, 8, 0)
-        shared.put(here + (slot & (width ^ -1)) * 8 + less, keys, slot >= 0, ARCH)
+        shared.store(here + (slot & (width ^ -1)) * 8 + less, keys, slot >= 0, ARCH)
         tl.debug_barrier()
         keys = shared.read(here + slot * 8, 64, ARCH)
         here, spare, width = spare, here, width * 2

@@ -117,9 +117,9 @@ def guess(
         wanted = tl.where(second, tl.minimum(whole_rank, job.GROUPS - 1), wanted)
     best = best // job.GROUPS * job.GROUPS | (lane // AMONG).to(tl.uint64)  # so that no two groups tie
     table, leads = room + job.TABLE + second * (8 * job.GROUPS), lane % TEAM == 0
-    shared.put(table + lane // AMONG * 8, best, leads, ARCH)
+    shared.store(table + lane // AMONG * 8, best, leads, ARCH)
     tl.debug_barrier()
-    shared.put(
+    shared.store(
         room + job.THRESHOLDS + second * 8,
         best,
         leads & (rank_in_table(table, best, TEAM, ARCH) == wanted),

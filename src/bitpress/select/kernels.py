@@ -129,7 +129,7 @@ def _list_all(
             loaded += (load_bits(scores, tl.minimum(index, length - 1), None, KIND, ARCH),)
         for d in tl.static_range(8):
             index = tl.arange(0, LANES) + at + d * LANES
-            shared.put(candidates + index * 8, as_candidate(loaded[d], index, KIND), index < length, ARCH)
+            shared.store(candidates + index * 8, as_candidate(loaded[d], index, KIND), index < length, ARCH)
         at += 8 * LANES
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from bitpress._core import backend
 from bitpress._core.checks import FLOATS, check_tensor, float_kind, resolved
-from bitpress._core.graphs import is_observed, register
+from bitpress._core.graphs import is_observed, needs_operator, register
 from bitpress._core.walk import plan_walk
 from bitpress.select import job, launch, plan, reference
 
@@ -183,7 +183,7 @@ def topk_indices(
                 f" got shape {tuple(page_table.shape)} and page_size {page_size}"
             )
     out = scores.new_empty((*rows, k), dtype=torch.int32)
-    if torch.compiler.is_compiling() or is_observed():
+    if needs_operator():
         _indices_op(scores.detach(), lengths, page_table, page_size or 0, out)
     else:
         _indices_into(scores, lengths, page_table, page_size or 0, out)

@@ -93,7 +93,7 @@ def append(
     ARCH: tl.constexpr,
 ) -> None:
     slot = shared.fetch_add(counter + index * 0, index * 0 + 1, wanted, ARCH)
-    shared.put(candidates + slot * 8, as_candidate(bits, index, KIND), wanted & (slot < CAPACITY), ARCH)
+    shared.store(candidates + slot * 8, as_candidate(bits, index, KIND), wanted & (slot < CAPACITY), ARCH)
 
 
 @triton.jit
@@ -141,7 +141,7 @@ def sieve(
     if AHEAD:
         line = LANES * job.VECTORS + lane * 8
         prefetch(body + line.to(tl.int64) * 16, line < vectors, ARCH)
-    shared.put(room + job.COUNT + lane * 0, lane * 0, lane == 0, ARCH)
+    shared.store(room + job.COUNT + lane * 0, lane * 0, lane == 0, ARCH)
     share = k.to(tl.float32) / length.to(tl.float32)
     order, last_tie = guess(room, samples, head, share, KIND, LARGEST, RUN, ARCH)
     with_ties, without_ties = _bound(order, LARGEST), _bound(order - 1, LARGEST)

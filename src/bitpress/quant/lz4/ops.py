@@ -10,7 +10,7 @@ import torch
 
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, usable_device
-from bitpress._core.graphs import outside_graphs, refuse_capture, register
+from bitpress._core.graphs import needs_operator, outside_graphs, refuse_capture, register
 from bitpress._core.lazy import load
 from bitpress._core.memory import CPU, empty
 from bitpress._core.threads import spread
@@ -109,7 +109,7 @@ class Lz4Tensor:
         out = output_for(self.shape, self.device, dtype, out, torch.float16)
         bits, group, scales, zeros = self._scaling
         many, one = (None, zeros) if isinstance(zeros, int) else (zeros, 0)
-        run = _expand_op if torch.compiler.is_compiling() else _expand_into
+        run = _expand_op if needs_operator() else _expand_into
         run(out, self._data, self._table, scales, many, one, bits, group, self._largest)
         return out
 
