@@ -51,7 +51,7 @@ def draw_samples(
     stretch = (vectors // RUN).to(tl.float32) * (1.0 / (TURNS * job.GROUPS))
     samples: Words = ()
     for s in tl.static_range(SAMPLES):
-        group, turn = lane // AMONG, (s * AMONG + lane % AMONG) // RUN
+        group, turn = lane // AMONG, (lane % AMONG + s * AMONG) // RUN
         number = ((turn + group * 5) % TURNS * job.GROUPS + group).to(tl.uint32)
         noise = (number * number + number) * 0x9E3779B1
         place = (number.to(tl.float32) + (noise >> 8).to(tl.float32) * 2.0**-24) * stretch
@@ -96,7 +96,7 @@ def guess(
     whole = single
     for s in tl.static_range(len(samples)):
         values, index = unpack(samples[s][0], EACH, KIND), head + samples[s][1] * EACH
-        best, turn = values[0], s * AMONG + lane % AMONG
+        best, turn = values[0], lane % AMONG + s * AMONG
         one = best  # from any place in the run, for scores that have a period
         for e in tl.static_range(1, EACH):
             one = tl.where((lane // (AMONG * RUN) + turn) % EACH == e, values[e], one)
