@@ -51,10 +51,7 @@ class DiskFile(NamedTuple):
     def open_tensors(self, stack: ExitStack) -> Contents:
         _ = self.status
         file = stack.enter_context(self.path.open("rb"))
-        try:
-            spans, metadata = st.read(file)
-        except ValueError as error:
-            raise ValueError(f"{self.path} is not a safetensors file: {error}") from None
+        spans, metadata = st.read(file)
         return [
             Stored(span.tensor, partial(self._read, file, span)) for span in spans if span.tensor
         ], metadata

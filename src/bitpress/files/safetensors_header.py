@@ -72,6 +72,13 @@ def checked_tensor(name: Any, dtype: Any, shape: Any, size: int) -> Tensor:
 
 def read(file: BinaryIO) -> tuple[list[Span], dict[str, str] | None]:
     """Spans that cover the whole file in order, and its metadata. Raises ValueError with the cause."""
+    try:
+        return _read(file)
+    except ValueError as error:
+        raise ValueError(f"{file.name} is not a safetensors file: {error}") from None
+
+
+def _read(file: BinaryIO) -> tuple[list[Span], dict[str, str] | None]:
     size, start = os.fstat(file.fileno()).st_size, file.read(24)
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")

@@ -154,7 +154,4 @@ def _read_header(path: Path) -> tuple[list[st.Span], dict[str, str] | None]:
         if file.read(len(MAGIC)) == MAGIC:
             raise ValueError(f"{path} is packed already")
         file.seek(0)
-        try:
-            return st.read(file)
-        except ValueError as error:
-            raise ValueError(f"{path} is not a safetensors file: {error}") from None
+        return st.read(file)

@@ -27,13 +27,15 @@ def is_outdated(name: str) -> bool:
 
 def sort_out(files: ModelFiles, target: Path) -> tuple[dict[str, File], list[str]]:
     """The files to copy, and the names of large weight files, which most likely hold the model again."""
-    kept, left_out, goal = {}, [], target.resolve()
-    for name, file in {} if files.is_one_file else (files.files | files.below()).items():
+    if files.is_one_file:
+        return {}, []
+    kept, left_out, goal, large = {}, [], target.resolve(), max(files.size // 4, 1 << 20)
+    for name, file in (files.files | files.below()).items():
         hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
         inside = isinstance(file, DiskFile) and file.path.parent.resolve().is_relative_to(goal)
         if hidden or inside or name in files.shards or is_outdated(name):
             continue
-        if _fits(name, _WEIGHTS) and file.status[0] > max(files.size // 4, 1 << 20):
+        if _fits(name, _WEIGHTS) and file.status[0] > large:
             left_out.append(name)
         else:
             kept[name] = file

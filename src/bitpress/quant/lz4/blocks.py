@@ -130,7 +130,7 @@ def _integers(x: Any, name: str) -> torch.Tensor:
 
 
 def _addresses(views: Sequence[bytes | Bytes]) -> Table:
-    # ctypes finds the address of a `bytes` twenty times as fast as NumPy does.
+    # ctypes takes the address of a `bytes` without making an array of it.
     pointers: Any = (ctypes.c_char_p * len(views))()
     pointers[:] = [view if isinstance(view, bytes) else view.ctypes.data for view in views]
     return np.frombuffer(pointers, np.int64)
