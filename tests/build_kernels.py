@@ -31,19 +31,19 @@ def spilled_bytes(compiled):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def fast():
+def fast(_arch):
     from bitpress.lossless.fast import kernels, layout
 
     return _variants(kernels, layout, FAST)
 
 
-def dense():
+def dense(_arch):
     from bitpress.lossless.dense import kernels, layout
 
     return _variants(kernels, layout, DENSE)
 
 
-def quant():
+def quant(_arch):
     """What the library launches for each kind of tensor."""
     import torch
 
@@ -66,7 +66,7 @@ def quant():
     return launched
 
 
-def select():
+def select(arch):
     import torch
 
     import bitpress as bp
@@ -80,6 +80,9 @@ def select():
     bp.topk(torch.empty(300, 50257).bfloat16(), 4096, largest=False)
     bp.topk(torch.empty(1, 1000).half(), 64, sorted=False)
     bp.topk(torch.empty(1, 1000), 8)
+    if arch in ("sm_90", "sm_100"):
+        plan.hardware = lambda _: plan.Hardware(132, 227 << 10, True)
+        bp.topk_indices(torch.empty(64, 131072), 50)
     return launched
 
 
@@ -102,7 +105,7 @@ def _variants(kernels, layout, chosen):
 
 def main(family, arch):
     target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
-    for kernel, arguments, constants in globals()[family]():
+    for kernel, arguments, constants in globals()[family](arch):
         if arch == "gfx942" and family == "dense" and (constants[0] == 4 or not constants[2]):
             continue  # these take minutes each without inline PTX
         print(

@@ -22,7 +22,7 @@ _HOMES = {
     "open_file": "files.reader",
     "save_file": "files.writer",
     "topk": "select.ops",
-    "topk_indices": "select.ops",
+    "topk_indices": "select.indices",
 }
 _FAMILIES = ("quant",)
 
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
     from bitpress.lossless.serving import compress_into as compress_into
     from bitpress.lossless.serving import compressed_size as compressed_size
     from bitpress.lossless.serving import decompress_into as decompress_into
+    from bitpress.select.indices import topk_indices as topk_indices
     from bitpress.select.ops import topk as topk
-    from bitpress.select.ops import topk_indices as topk_indices
 else:
     __all__ = [*_HOMES, *_FAMILIES]
 

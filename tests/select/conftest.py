@@ -1,12 +1,12 @@
 import pytest
 
-from bitpress.select import launch, ops, plan
+from bitpress.select import indices, ops, plan
 
 
 @pytest.fixture(autouse=True)
 def fresh_plans():
     yield
-    launch.prepare.cache_clear()
+    indices._plan.cache_clear()
     ops._plan.cache_clear()
 
 

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.gpu
 SIZES = [
     (1, 131072, 50),
     (3, 1 << 20, 4096),
+    (40, 100_003, 1024),
     (33, 16385, 2048),
     (300, 9001, 512),
     (500, 256, 8),
@@ -44,7 +45,7 @@ def test_above_the_largest_k_ties_still_go_to_the_lower_index():
     check_indices(torch.randint(9, (3, 50_000), device="cuda").float(), 5000)
 
 
-@pytest.mark.parametrize(("rows", "columns", "k"), [(4, 262144, 1024), (300, 9001, 512)])
+@pytest.mark.parametrize(("rows", "columns", "k"), [(4, 262144, 1024), (2, 1 << 20, 64), (300, 9001, 512)])
 def test_one_graph_serves_all_data_and_lengths(rows, columns, k):
     x, lengths = (
         torch.zeros(rows, columns, device="cuda"),

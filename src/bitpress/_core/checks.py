@@ -5,6 +5,7 @@ import torch
 from bitpress._core import kinds
 
 FLOATS = {torch.bfloat16: kinds.BF16, torch.float16: kinds.F16, torch.float32: kinds.F32}
+Facts = tuple[torch.device, torch.dtype, torch.Size, tuple[int, ...]]  # the last are strides
 
 
 def check_tensor(x: torch.Tensor, name: str) -> None:
@@ -19,6 +20,13 @@ def check_tensor(x: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} is a {x.dtype} tensor, whose scales lie outside it; pass its int_repr()")
     if not x.untyped_storage().data_ptr() and x.numel():
         raise TypeError(f"{name} ({type(x).__name__}) holds no memory of its own; pass a plain tensor")
+
+
+def facts_of(x: torch.Tensor, name: str) -> Facts:
+    """Checks a tensor, and gives all that a cached plan may depend on."""
+    if not torch.compiler.is_compiling():
+        check_tensor(x, name)
+    return x.device, x.dtype, x.shape, x.stride()
 
 
 def check_output(out: torch.Tensor, name: str) -> None:

@@ -14,6 +14,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _library = torch.library.Library("bitpress", "DEF")
+_modes, _tracer = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state
+_transforms = torch._C._are_functorch_transforms_active
 
 
 def register(schema: str, function: Callable[..., None], capturable: bool = True) -> Any:
@@ -43,8 +45,7 @@ def refuse_capture(x: torch.Tensor, call: str, instead: str) -> None:
 
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or torch.func watches operators, and would miss a bare kernel."""
-    watchers = torch._C._len_torch_dispatch_stack(), torch._C._get_tracing_state()
-    return any(watchers) or torch._C._are_functorch_transforms_active()
+    return bool(_modes() or _tracer() or _transforms())
 
 
 def needs_operator() -> bool:

@@ -6,7 +6,8 @@ that has used them.
 
 import ctypes
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -37,6 +38,16 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype, device: torch.device) 
     if out.is_cpu:
         _ask_for_huge_pages(out.data_ptr(), out.nbytes)
     return out
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`torch.empty` for eager calls that repeat a shape. On a GPU it skips torch's dispatcher."""
+    plain = partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return plain
+    strides, index = torch.empty(shape, device="meta").stride(), device.index
+    quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+    return lambda: quick(shape, strides, dtype) if index == current() else plain()
 
 
 def blank_bytes(size: int) -> tuple[bytes, Bytes]:

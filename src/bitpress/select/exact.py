@@ -19,11 +19,10 @@ LIST_DEPTH = tl.constexpr(3)
 
 @triton.jit
 def prepare(room: tl.tensor, LANES: tl.constexpr, ARCH: tl.constexpr) -> None:
-    """A barrier must follow."""
     lane = tl.arange(0, LANES)
-    shared.store(room + job.BINS + lane * 4, lane * 0, lane >= 0, ARCH)
     counters = job.RECOUNT + lane * 4
     shared.store(room + counters, tl.where(counters == job.LOWEST, -1, 0), counters <= job.HIGHEST, ARCH)
+    _clear_bins(room, LANES, ARCH)
 
 
 @triton.jit

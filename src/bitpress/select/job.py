@@ -54,7 +54,8 @@ class Variant(NamedTuple):
     run: int  # vectors that are sampled at one place
     capacity: int  # candidates
     chosen: int  # k, rounded up to a power of two
-    split: bool
+    split: bool  # a kernel before has sieved
+    cluster: int  # or so many programs sieve, and the first of them selects
 
 
 def room_bytes(lanes: int, chosen: int, capacity: int) -> int:

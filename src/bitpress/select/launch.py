@@ -1,19 +1,28 @@
 """Starts the top-k kernels on rows of scores."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from math import prod
 
 import torch
 
 from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
+from bitpress._core.memory import allocator
+from bitpress._core.walk import plan_walk
 from bitpress.select import job, plan
 
-# Takes the first five of `job.Addresses`.
-Start = Callable[[int, int, int, int, int], None]
+# Takes `job.Addresses`, with 0 for the scratch.
+Start = Callable[[tuple[int, ...]], None]
 
 
-@lru_cache(4096)
+def find_rows(shape: torch.Size, strides: tuple[int, ...], dim: int) -> tuple[int, int | None]:
+    """How many there are, and the step between them, or None if they are not evenly spaced runs."""
+    others = [pair for d, pair in enumerate(zip(shape, strides, strict=True)) if d != dim]
+    walk = plan_walk([size for size, _ in others], [stride for _, stride in others])
+    even = len(walk.steps) == 1 and (strides[dim] == 1 or shape[dim] <= 1)
+    return prod(size for size, _ in others), walk.steps[0] if even else None
+
+
 def prepare(
     device: torch.device,
     dtype: torch.dtype,
@@ -32,7 +41,7 @@ def prepare(
     shape = plan.choose(rows, columns, k, dtype.itemsize, machine)
     if shape is None:
         return None
-    lanes, samples, run, capacity, chosen, splits = shape
+    lanes, samples, run, capacity, chosen, splits, paired = shape
     index_bits, programs = max(columns - 1, 31).bit_length(), rows * splits
     common = FLOATS[dtype], int(largest), result, length_bytes, pages[0]
     lists_at = rooms_at = scratch_bytes = 0
@@ -40,12 +49,10 @@ def prepare(
         kernels, grids = [load("bitpress.select.short").SHORT], [-(-rows * 32 // job.SHORT_LANES)]
         constants: tuple[int, ...] = (*common, index_bits)
     else:
-        module, constants = (
-            load("bitpress.select.kernels"),
-            (*common, lanes, samples, run, capacity, chosen, int(splits > 1)),
-        )
+        module, split = load("bitpress.select.kernels"), splits > 1 and not paired
+        constants = (*common, lanes, samples, run, capacity, chosen, int(split), 1 + paired)
         kernels, grids = [module.SELECT], [rows]
-        if splits > 1:
+        if split:
             kernels, grids, lists_at = (
                 [module.SIEVE, *kernels],
                 [programs, *grids],
@@ -57,12 +64,14 @@ def prepare(
     sizes = tuple(
         job.Sizes(rows, columns, row_step, k, inner, *pages[1:], splits, index_bits, lists_at, rooms_at)
     )
-    launcher, index = load("bitpress._core.launch"), device.index
+    launch: Start = load("bitpress._core.launch").bind(device.index, kernels, grids, (sizes,), constants)
+    if not scratch_bytes:
+        return launch
+    new_scratch = allocator((scratch_bytes,), torch.uint8, device)
 
-    def start(*addresses: int) -> None:
+    def start(addresses: tuple[int, ...]) -> None:
         # Each call has scratch of its own, which needs no clearing, so streams cannot disturb each other.
-        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device) if scratch_bytes else None
-        last = 0 if scratch is None else scratch.data_ptr()
-        launcher.launch(index, kernels, grids, ((*addresses, last), sizes), constants)
+        scratch = new_scratch()
+        launch((*addresses[:-1], scratch.data_ptr()))
 
     return start

@@ -1,25 +1,24 @@
-"""`topk` and `topk_indices`."""
+"""`topk`, the stand-in for torch's."""
 
-import operator
+from collections.abc import Callable
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from bitpress._core import backend
-from bitpress._core.checks import FLOATS, check_tensor, float_kind, resolved
-from bitpress._core.graphs import is_observed, needs_operator, register
-from bitpress._core.walk import plan_walk
-from bitpress.select import job, launch, plan, reference
+from bitpress._core.checks import FLOATS
+from bitpress._core.graphs import is_observed, register
+from bitpress._core.memory import allocator
+from bitpress.select import job, launch, plan
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_INTEGERS = (torch.int32, torch.int64)
 
 
 class _Call(NamedTuple):
-    shape: tuple[int, ...]  # of the results
+    new_values: Callable[[], torch.Tensor]
+    new_indices: Callable[[], torch.Tensor]
     copies: bool  # the rows must first be laid out one after another
     start: launch.Start
 
@@ -46,7 +45,7 @@ def topk(
 
 
 def _select(x: torch.Tensor, call: _Call, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
+    values, indices = call.new_values(), call.new_indices()
     _run(call, x, dim, values, indices)
     return values, indices
 
@@ -98,11 +97,14 @@ def _plan(
     if not (_serves(device, dtype, shape, k, dim) and shape.numel()):
         return None
     dim %= len(shape)
-    columns, (rows, row_step) = shape[dim], _rows(shape, strides, dim)
+    columns, (rows, row_step) = shape[dim], launch.find_rows(shape, strides, dim)
     result, inner = job.SORTED if sorted and k > 1 else job.UNSORTED, shape[dim + 1 :].numel()
     step = columns if row_step is None else row_step
     start = launch.prepare(device, dtype, rows, columns, step, k, largest, result, inner)
-    return start and _Call((*shape[:dim], k, *shape[dim + 1 :]), row_step is None, start)
+    out = (*shape[:dim], k, *shape[dim + 1 :])
+    return start and _Call(
+        allocator(out, dtype, device), allocator(out, torch.int64, device), row_step is None, start
+    )
 
 
 def _serves(device: torch.device, dtype: torch.dtype, shape: torch.Size, k: int, dim: int) -> bool:
@@ -110,17 +112,9 @@ def _serves(device: torch.device, dtype: torch.dtype, shape: torch.Size, k: int,
     return known and -len(shape) <= dim < len(shape) and 0 < k <= shape[dim] and k <= plan.MAX_K
 
 
-def _rows(shape: torch.Size, strides: tuple[int, ...], dim: int) -> tuple[int, int | None]:
-    """How many there are, and the step between them, or None if they are not evenly spaced runs."""
-    others = [pair for d, pair in enumerate(zip(shape, strides, strict=True)) if d != dim]
-    walk = plan_walk([size for size, _ in others], [stride for _, stride in others])
-    even = len(walk.steps) == 1 and (strides[dim] == 1 or shape[dim] <= 1)
-    return prod(size for size, _ in others), walk.steps[0] if even else None
-
-
 def _run(call: _Call, x: torch.Tensor, dim: int, values: torch.Tensor, indices: torch.Tensor) -> None:
     rows = x.detach().movedim(dim, -1).contiguous() if call.copies else x
-    call.start(rows.data_ptr(), 0, 0, indices.data_ptr(), values.data_ptr())
+    call.start((rows.data_ptr(), 0, 0, indices.data_ptr(), values.data_ptr(), 0))
 
 
 def _topk_in_graph(x: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool) -> Any:
@@ -143,108 +137,7 @@ def _topk_into(
         torch.topk(x, indices.shape[dim], dim, largest, sorted, out=(values, indices))
 
 
-def topk_indices(
-    scores: torch.Tensor,
-    k: int,
-    lengths: torch.Tensor | None = None,
-    *,
-    page_table: torch.Tensor | None = None,
-    page_size: int | None = None,
-) -> torch.Tensor:
-    """The int32 indices of each row's k largest scores, in no order. Never waits for the device.
-
-    `scores` is bf16, fp16 or fp32, of shape (..., columns). With `lengths`, integers of shape (...) on
-    the same device, only that many scores of a row count. Slots that are left hold -1. Of equal scores
-    the lower index is chosen, so the set is the same on every run; NaN is above everything.
-
-    With `page_table`, integers of shape (..., pages), index i becomes
-    `page_table[i // page_size] * page_size + i % page_size`, or -1 for a negative page.
-    """
-    if not torch.compiler.is_compiling():
-        scores, k = resolved(scores, "scores"), operator.index(k)
-    float_kind(scores.dtype, "scores")
-    if k < 0 or not scores.dim() or scores.shape[-1] >= 1 << 31:
-        raise ValueError(f"k must not be negative and scores must be rows under 2^31: {k} and {scores.shape}")
-    rows = scores.shape[:-1]
-    if lengths is not None:
-        _check_integers(lengths, "lengths", scores, rows)
-    if (page_table is None) != (page_size is None):
-        raise ValueError("page_table and page_size must be given together")
-    if page_table is not None and page_size is not None:
-        _check_integers(page_table, "page_table", scores, None)
-        covers = (
-            page_table.dim()
-            and 0 < page_size < 1 << 31
-            and page_table.shape[-1] * page_size >= scores.shape[-1]
-        )
-        if not covers or page_table.shape[:-1] != rows:
-            raise ValueError(
-                f"page_table must have pages of a positive size for all columns of {tuple(scores.shape)},"
-                f" got shape {tuple(page_table.shape)} and page_size {page_size}"
-            )
-    out = scores.new_empty((*rows, k), dtype=torch.int32)
-    if needs_operator():
-        _indices_op(scores.detach(), lengths, page_table, page_size or 0, out)
-    else:
-        _indices_into(scores, lengths, page_table, page_size or 0, out)
-    return out
-
-
-def _check_integers(x: torch.Tensor, name: str, scores: torch.Tensor, shape: torch.Size | None) -> None:
-    if not torch.compiler.is_compiling():
-        check_tensor(x, name)
-    if x.dtype not in _INTEGERS:
-        raise TypeError(f"{name} must be torch.int32 or torch.int64, got {x.dtype}")
-    if x.device != scores.device:
-        raise ValueError(f"{name} is on {x.device}, but scores are on {scores.device}")
-    if shape is not None and x.shape != shape:
-        raise ValueError(f"{name} must have shape {tuple(shape)}, one for each row, got {tuple(x.shape)}")
-
-
-_last_rows = lru_cache(4096)(lambda shape, strides: _rows(shape, strides, len(shape) - 1))
-
-
-def _indices_into(
-    scores: torch.Tensor,
-    lengths: torch.Tensor | None,
-    page_table: torch.Tensor | None,
-    page_size: int,
-    out: torch.Tensor,
-) -> None:
-    (rows, step), columns, k = _last_rows(scores.shape, scores.stride()), scores.shape[-1], out.shape[-1]
-    if not (rows and k):
-        return
-    if step is None:
-        scores, step = scores.contiguous(), columns
-    lengths, pages = None if lengths is None else lengths.contiguous(), (0, 0, 0)
-    if page_table is not None:
-        page_step = _last_rows(page_table.shape, page_table.stride())[1]
-        if page_step is None:
-            page_table, page_step = page_table.contiguous(), page_table.shape[-1]
-        pages = page_table.itemsize, operator.index(page_size), page_step
-    device, start = scores.device, None
-    if backend.uses_triton(device):
-        length_bytes = 0 if lengths is None else lengths.itemsize
-        start = launch.prepare(
-            device, scores.dtype, rows, columns, step, k, True, job.INDICES, 1, length_bytes, pages
-        )
-    if start:
-        at = 0 if lengths is None else lengths.data_ptr(), 0 if page_table is None else page_table.data_ptr()
-        start(scores.data_ptr(), *at, out.data_ptr(), 0)
-    else:
-        lengths = None if lengths is None else lengths.view(rows)
-        page_table = None if page_table is None else page_table.reshape(rows, page_table.shape[-1])
-        reference.topk_indices(
-            scores.detach().reshape(rows, columns), lengths, page_table, page_size, out.view(rows, k)
-        )
-
-
 _topk_op = register(
     "topk_into(Tensor x, int dim, bool largest, bool sorted, Tensor(a!) values, Tensor(b!) indices) -> ()",
     _topk_into,
-)
-_indices_op = register(
-    "topk_indices_into(Tensor scores, Tensor? lengths, Tensor? page_table, SymInt page_size,"
-    " Tensor(a!) out) -> ()",
-    _indices_into,
 )

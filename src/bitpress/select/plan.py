@@ -24,6 +24,7 @@ _SINGLE_EXCESS, _RUN_EXCESS, _FEW = 3.2, 2.7, 400
 class Hardware(NamedTuple):
     processors: int  # 0 if the kernels cannot run
     shared_bytes: int  # 0 where a program's room lies in global memory
+    has_clusters: bool = False
 
 
 @cache
@@ -33,9 +34,9 @@ def hardware(device: torch.device) -> Hardware:
     facts: Any = torch.cuda.get_device_properties(device)
     if facts.major < 8:
         return Hardware(0, 0)
-    return Hardware(
-        facts.multi_processor_count, 0 if torch.version.hip else facts.shared_memory_per_block_optin
-    )
+    if torch.version.hip:
+        return Hardware(facts.multi_processor_count, 0)
+    return Hardware(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
 
 
 class Shape(NamedTuple):
@@ -47,6 +48,7 @@ class Shape(NamedTuple):
     capacity: int
     chosen: int
     splits: int
+    paired: bool = False  # two splits form a cluster; larger ones are slower than a second kernel
 
 
 def power_of_two(least: float) -> int:
@@ -106,6 +108,5 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
     # Two programs on a processor hide each other's guessing and selecting.
     halved = (machine.shared_bytes // 2 - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED) // 4096 * 512
     most = min(most, halved) if rows > machine.processors and close[1] <= halved else most
-    return Shape(
-        lanes, samples, run, min(power_of_two(needed), 3 * power_of_two(needed / 3), most), chosen, splits
-    )
+    capacity = min(power_of_two(needed), 3 * power_of_two(needed / 3), most)
+    return Shape(lanes, samples, run, capacity, chosen, splits, machine.has_clusters and splits == 2)
