@@ -1,7 +1,8 @@
 """Timers and result files that every benchmark shares.
 
 A timer takes calls that do the same work on different memory, and returns the median seconds of
-one. Going round several keeps small inputs out of the cache.
+one. Going round several keeps small inputs out of the cache. `eager` and `host` run a call's `prepare`
+attribute, if it has one, untimed before it.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import platform
 import re
 import statistics
 import time
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -24,13 +26,19 @@ def copies_to_rotate(nbytes):
     return max(1, min(100, 200 * MIB // nbytes))
 
 
+def _prepare(call):
+    getattr(call, "prepare", lambda: None)()
+
+
 def _events(calls, rounds, wait):
     for call in calls:
+        _prepare(call)
         call()
     pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(max(rounds, len(calls)))]
     torch.cuda.synchronize()
     for i, (start, stop) in enumerate(pairs):
         if wait:
+            _prepare(calls[i % len(calls)])
             torch.cuda.synchronize()
         start.record()
         calls[i % len(calls)]()
@@ -66,10 +74,10 @@ def at_least(calls, count=60):
 
 
 def host(calls, rounds=7, warm=True):
-    """Wall time on the CPU. A call's `prepare` attribute, if it has one, runs untimed before it."""
+    """Wall time on the CPU."""
     times = []
     for call in calls * (warm + -(-rounds // len(calls))):
-        getattr(call, "prepare", lambda: None)()
+        _prepare(call)
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -113,6 +121,13 @@ class Run:
     def parse(self):
         self.args = self.parser.parse_args()
         return self.args
+
+    def measure_copy(self):
+        """Bytes read and written in a second."""
+        on_gpu = self.args.device == "cuda"
+        x = torch.ones(GIB if on_gpu else 256 * MIB, dtype=torch.uint8, device=self.args.device)
+        self.copy_speed = 2 * x.nbytes / (queued if on_gpu else host)([partial(torch.zeros_like(x).copy_, x)])
+        return self.copy_speed
 
     def wants(self, case):
         return re.search(self.args.only, case) is not None

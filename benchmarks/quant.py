@@ -6,7 +6,7 @@ import lz4.block
 import torch
 
 from benchmarks import harness, peers, samples
-from benchmarks.harness import GIB, MIB, copies_to_rotate, same_bits
+from benchmarks.harness import copies_to_rotate, same_bits
 from bitpress import quant
 from bitpress.quant import Format, QuantizedTensor
 
@@ -57,8 +57,7 @@ class Bench:
     def __init__(self, run):
         self.run, self.device = run, run.args.device
         self.real, self.kitchen = samples.load()["weights"].to(self.device), peers.comfy_kitchen(self.device)
-        x = torch.ones(GIB if self.device == "cuda" else 256 * MIB, dtype=torch.uint8, device=self.device)
-        self.copy_speed = 2 * x.nbytes / self.time("queued", [partial(torch.zeros_like(x).copy_, x)])
+        self.copy_speed = run.measure_copy()
         run.add(work="copy", gb_per_s=self.copy_speed / 1e9)
 
     def time(self, method, calls):

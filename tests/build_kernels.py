@@ -70,10 +70,10 @@ def select(arch):
     import torch
 
     import bitpress as bp
-    from bitpress.select import plan
+    from bitpress._core import backend
 
     launched = _record_launches()
-    plan.hardware = lambda _: plan.Hardware(132, 163 << 10)
+    backend.hardware = lambda _: backend.Hardware(132, 163 << 10)
     lengths, table = torch.zeros(4, dtype=torch.int32), torch.zeros(4, 4096, dtype=torch.int64)
     bp.topk_indices(torch.empty(4, 262144), 1024, lengths, page_table=table, page_size=64)
     bp.topk_indices(torch.empty(300, 16384), 512)
@@ -81,8 +81,39 @@ def select(arch):
     bp.topk(torch.empty(1, 1000).half(), 64, sorted=False)
     bp.topk(torch.empty(1, 1000), 8)
     if arch in ("sm_90", "sm_100"):
-        plan.hardware = lambda _: plan.Hardware(132, 227 << 10, True)
+        backend.hardware = lambda _: backend.Hardware(132, 227 << 10, True)
         bp.topk_indices(torch.empty(64, 131072), 50)
+    return launched
+
+
+def kv(arch):
+    """Each kernel in its main forms, and each cache format at least once."""
+    import torch
+
+    from bitpress import kv
+    from bitpress._core import backend
+    from tests.kv.cases import Ops, int32, layer_weights
+
+    launched = _record_launches()
+    backend.hardware = lambda _: backend.Hardware(
+        132, {"gfx942": 0, "sm_80": 163 << 10}.get(arch, 227 << 10), arch in ("sm_90", "sm_100")
+    )
+    for ratio, width, format in [(4, 512, "fp8"), (128, 512, "flashmla"), (4, 128, "mxfp4")]:
+        weights, cache = layer_weights(ratio, width, 8), kv.PagedCache.zeros(4, format, width, 64)
+        x, table = torch.zeros(2, 2 * weights[0].shape[1]).bfloat16(), int32([[0], [1]])
+        compressor = kv.Compressor(cache, *weights, max_sequences=2, draft_tokens=3, hadamard=width == 128)
+        compressor(x, [0, 1], table, None if width == 128 else [1, 1])
+        ops = Ops(weights, cache, table, 8, hadamard=width == 128)
+        (ops.decode if width == 128 else ops.prefill)(x, [0, 0], [1, 1])
+        if width == 512:
+            tokens = 2 if ratio == 4 else 256
+            q, lengths = torch.zeros(tokens, 64, 512).bfloat16(), int32([0] * tokens)
+            chosen = {"indices": int32([[0] * 512] * tokens)} if ratio == 4 else {"lengths": lengths}
+            kv.sparse_attention(q, torch.zeros(64), lengths, cache, table, cache, table, **chosen)
+    compressor.free([0])
+    for format in ("fp8_scaled", "mxfp4"):
+        q, keys = torch.zeros(2, 64, 128).bfloat16(), kv.PagedCache.zeros(4, format, 128, 64)
+        kv.index_scores(q, torch.zeros(2, 64), keys, table, int32([0, 0]))
     return launched
 
 

@@ -41,6 +41,7 @@ def triton_device(monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     pytest.importorskip("triton")
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
     from bitpress._core import backend, launch
@@ -64,6 +65,13 @@ def triton_device(monkeypatch):
         patched.add(function.fn.__module__)
         return real_call(function, *arguments, **options)
 
+    def patch_tensor(tensor, scope):
+        # Triton 3.6 cannot take a scalar as a loop's bound under NumPy 2.4.
+        real_patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    real_patch_tensor = interpreter._patch_lang_tensor
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     patched, real_call = set(), InterpretedFunction.__call__
     monkeypatch.setattr(InterpretedFunction, "__call__", call)
     real_splat = InterpreterBuilder.create_splat

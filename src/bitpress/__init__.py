@@ -24,9 +24,10 @@ _HOMES = {
     "topk": "select.ops",
     "topk_indices": "select.indices",
 }
-_FAMILIES = ("quant",)
+_FAMILIES = ("kv", "quant")
 
 if TYPE_CHECKING:
+    from bitpress import kv as kv
     from bitpress import quant as quant
     from bitpress._core.errors import CorruptDataError as CorruptDataError
     from bitpress.files.reader import load_file as load_file

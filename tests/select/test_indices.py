@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitpress as bp
+from bitpress._core.backend import hardware
 from bitpress.select import plan
 from tests.helpers import FLOATS, assert_same
 from tests.select.cases import INF, SCORES, check_indices, expected_indices
@@ -21,7 +22,7 @@ def test_nothing_past_a_length_is_picked(dtype, columns, k, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_split_rows_that_start_unaligned(dtype, kind, triton_device, split_early):
     x = SCORES[kind]((2, 70_001 // dtype.itemsize)).to(triton_device, dtype)[:, 1:]
-    assert plan.choose(*x.shape, 50, dtype.itemsize, plan.hardware(triton_device)).splits > 1
+    assert plan.choose(*x.shape, 50, dtype.itemsize, hardware(triton_device)).splits > 1
     check_indices(x, 50, torch.tensor([x.shape[1], 77], device=triton_device))
 
 
@@ -32,7 +33,7 @@ def test_a_wrong_guess_falls_back_on_the_device(sampled, split, triton_device, r
     if split:
         request.getfixturevalue("split_early")
     columns, k = 16384, 100
-    shape = plan.choose(1, columns, k, 4, plan.hardware(triton_device))
+    shape = plan.choose(1, columns, k, 4, hardware(triton_device))
     number, run = torch.arange(shape.samples * shape.lanes // shape.run), 4 * shape.run
     noise = (number * number + number) * 0x9E3779B1 % 2**32 / 2**32
     places = ((number + noise) * (columns // run) / len(number)).long()

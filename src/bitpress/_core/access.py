@@ -68,7 +68,7 @@ def load_words(
 ) -> Words:
     """2, 4 or 8 words from an address aligned to them or to 16 bytes; or, of up to 4, `other` for each.
 
-    For 4, `inside` may be None.
+    For 2 or 4, `inside` may be None.
     """
     other = tl.full(address.shape, other, tl.uint32)
     if WORDS == 8:
@@ -82,24 +82,12 @@ def load_words(
             False,
             1,
         )
-    elif ARCH > 0 and WORDS == 4:
+    elif ARCH > 0 and inside is None:
         words = tl.inline_asm_elementwise(
-            "@$5 ld.global.v4.u32 {$0, $1, $2, $3}, [$4];",
-            "=r,=r,=r,=r,l,b,0,1,2,3",
-            [address, inside, other, other, other, other],
-            (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
-            False,
-            1,
+            "ld.global.v2.u32 {$0, $1}, [$2];", "=r,=r,l", [address], (tl.uint32, tl.uint32), False, 1
         )
     elif ARCH > 0:
-        words = tl.inline_asm_elementwise(
-            "@$3 ld.global.v2.u32 {$0, $1}, [$2];",
-            "=r,=r,l,b,0,1",
-            [address, inside, other, other],
-            (tl.uint32, tl.uint32),
-            False,
-            1,
-        )
+        words = load_over(address, inside, (other, other, other, other)[:WORDS], ARCH)
     else:
         if inside is None:
             x = tl.load(_word_pointers(address, WORDS))
@@ -113,6 +101,34 @@ def load_words(
         else:
             words = tl.split(x)
     return words
+
+
+@triton.jit
+def load_over(address: tl.tensor, inside: tl.tensor, words: Words, ARCH: tl.constexpr) -> Words:
+    """2 or 4 words from memory where `inside`, and else those given, which takes no more registers."""
+    if ARCH > 0 and len(words) == 4:
+        out = tl.inline_asm_elementwise(
+            "@$5 ld.global.v4.u32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,l,b,0,1,2,3",
+            (address, inside) + words,
+            (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+            False,
+            1,
+        )
+    elif ARCH > 0:
+        out = tl.inline_asm_elementwise(
+            "@$3 ld.global.v2.u32 {$0, $1}, [$2];",
+            "=r,=r,l,b,0,1",
+            (address, inside) + words,
+            (tl.uint32, tl.uint32),
+            False,
+            1,
+        )
+    else:
+        loaded, out = load_words(address, inside, len(words), ARCH), ()
+        for k in tl.static_range(len(words)):
+            out += (tl.where(inside, loaded[k], words[k]),)
+    return out
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import torch
 from bitpress._core import kinds
 
 FLOATS = {torch.bfloat16: kinds.BF16, torch.float16: kinds.F16, torch.float32: kinds.F32}
+Device = torch.device | str | int
 Facts = tuple[torch.device, torch.dtype, torch.Size, tuple[int, ...]]  # the last are strides
 
 
@@ -44,7 +45,7 @@ def resolved(x: torch.Tensor, name: str) -> torch.Tensor:
     return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
 
-def usable_device(device: torch.device | str | int) -> torch.device:
+def usable_device(device: Device) -> torch.device:
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be a CPU or CUDA device, got {device}")

@@ -105,6 +105,12 @@ def isolate_bit(flags: tl.tensor, BIT: tl.constexpr, ARCH: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def opaque(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """A word that the optimiser takes for a new one."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1) if ARCH > 0 else x
+
+
+@triton.jit
 def invert(x: tl.tensor) -> tl.tensor:
     """`~x` for uint32, which Triton's interpreter rejects."""
     return x ^ 0xFFFFFFFF

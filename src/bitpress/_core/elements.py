@@ -146,6 +146,27 @@ def unpack(words: Words, COUNT: tl.constexpr, KIND: tl.constexpr) -> Words:
 
 
 @triton.jit
+def unpack_e4m3(words: Words, ARCH: tl.constexpr) -> Words:
+    """`unpack` of whole words, by the hardware's conversion where there is one."""
+    values: Words = ()
+    for k in tl.static_range(len(words)):
+        if ARCH >= 89:
+            values += tl.inline_asm_elementwise(
+                "{ .reg .b16 a, b, c, d; .reg .b32 x, y; mov.b32 {a, b}, $4;"
+                " cvt.rn.f16x2.e4m3x2 x, a; cvt.rn.f16x2.e4m3x2 y, b; mov.b32 {a, b}, x; mov.b32 {c, d}, y;"
+                " cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; cvt.f32.f16 $2, c; cvt.f32.f16 $3, d; }",
+                "=f,=f,=f,=f,r",
+                [words[k]],
+                (tl.float32, tl.float32, tl.float32, tl.float32),
+                True,
+                1,
+            )
+        else:
+            values += unpack((words[k],), 4, kinds.E4M3)
+    return values
+
+
+@triton.jit
 def rounded(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     return to_float(from_float(x, KIND), 0, KIND)
 

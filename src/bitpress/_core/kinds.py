@@ -1,5 +1,7 @@
 """The kinds of number that kernels read and write. `kind % WIDTHS` is a kind's width in bits."""
 
+import numpy as np
+
 WIDTHS = 64
 
 E2M1, UINT4 = 4, 4 + WIDTHS
@@ -10,3 +12,8 @@ F32 = 32
 # Every NaN that a kernel writes has these bits, or their upper half, as NVIDIA's arithmetic gives it.
 NAN = 0x7FFFFFFF
 INFINITY = 0x7F800000
+
+
+def float_bits(x: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(x).view(np.uint32))

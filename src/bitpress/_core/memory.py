@@ -46,7 +46,8 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     if device.type != "cuda":
         return plain
     strides, index = torch.empty(shape, device="meta").stride(), device.index
-    quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+    quick = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    current = torch._C._cuda_getDevice
     return lambda: quick(shape, strides, dtype) if index == current() else plain()
 
 

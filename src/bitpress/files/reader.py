@@ -7,15 +7,13 @@ from typing import Any, Self
 
 import torch
 
-from bitpress._core.checks import usable_device
+from bitpress._core.checks import Device, usable_device
 from bitpress._core.memory import clone_bytes, empty, empty_bytes
 from bitpress._core.threads import map_ahead
 from bitpress.files import safetensors_header as st
 from bitpress.files.archive import Archive, Place
 from bitpress.files.gpu_load import Load, load_to_gpu
 from bitpress.files.index import Member, Part, Piece
-
-Device = torch.device | str | int
 
 
 class TensorFile:

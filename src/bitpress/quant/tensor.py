@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from bitpress._core import checks
+from bitpress._core import checks, kinds
 from bitpress._core.checks import FLOATS, float_kind
 from bitpress._core.graphs import needs_operator, register
 from bitpress._core.memory import empty
@@ -258,7 +258,7 @@ def expand(layout: ops.Layout, parts: Sequence[Any], out: torch.Tensor) -> None:
             addresses.append(0)
         elif type(part) is float:
             addresses.append(0)
-            bits = ops.float_bits(part)
+            bits = kinds.float_bits(part)
         else:
             addresses.append(address := part.data_ptr())
             if -part.nbytes < address - start < plan.extent and plan.extent:

@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from bitpress._core import backend
 from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
@@ -37,7 +38,7 @@ def prepare(
     pages: tuple[int, int, int] = (0, 0, 0),
 ) -> Start | None:
     """None for sizes that are not served. `pages`: an entry's bytes, a page's size, a row's step."""
-    machine = plan.hardware(device)
+    machine = backend.hardware(device)
     shape = plan.choose(rows, columns, k, dtype.itemsize, machine)
     if shape is None:
         return None

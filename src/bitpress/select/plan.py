@@ -1,11 +1,9 @@
 """Chooses kernels and their sizes from the shape and the hardware alone."""
 
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
+from bitpress._core.backend import Hardware
 from bitpress.select import job
 
 MAX_K = 4096
@@ -19,24 +17,6 @@ _SAMPLINGS = [(1, 1), (1, 4), (1, 2), (2, 4), (2, 2), (4, 4), (4, 2), (8, 2)]
 # Tuned on an H100: a program's lanes, and how many candidates are few enough, in multiples of k or at all.
 _WIDE, _NARROW = 512, 256
 _SINGLE_EXCESS, _RUN_EXCESS, _FEW = 3.2, 2.7, 400
-
-
-class Hardware(NamedTuple):
-    processors: int  # 0 if the kernels cannot run
-    shared_bytes: int  # 0 where a program's room lies in global memory
-    has_clusters: bool = False
-
-
-@cache
-def hardware(device: torch.device) -> Hardware:
-    if device.type != "cuda":  # Triton's interpreter
-        return Hardware(8, 0)
-    facts: Any = torch.cuda.get_device_properties(device)
-    if facts.major < 8:
-        return Hardware(0, 0)
-    if torch.version.hip:
-        return Hardware(facts.multi_processor_count, 0)
-    return Hardware(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
 
 
 class Shape(NamedTuple):

@@ -14,8 +14,9 @@ from bitpress._core.access import load
 from bitpress._core.device import Words, pointer, wait_for_previous
 from bitpress._core.elements import as_float, rounded, to_float
 from bitpress._core.launch import Kernel
+from bitpress._core.numbers import load_number, load_run, store_values
 from bitpress.quant import tiles
-from bitpress.quant.device_tiles import find_tile, load_number, load_run, store_values
+from bitpress.quant.device_tiles import find_tile
 from bitpress.quant.expand import job
 
 

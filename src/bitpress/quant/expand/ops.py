@@ -5,7 +5,6 @@ from functools import lru_cache, partial
 from math import gcd, prod
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from bitpress._core import backend, kinds
@@ -92,11 +91,6 @@ def plan(layout: Layout, dtype: torch.dtype, strides: tuple[int, ...]) -> Plan:
         wide = unit if layout.has_group_index else gcd(along, 32)
         aligned = _launch(matrices, sizes, variant, *((wide, unit) if turned else (unit, 2)), turned)
     return Plan(matrices, sizes, variant, walk.extent * dtype.itemsize, aligned, single)
-
-
-def float_bits(x: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(np.float32(x).view(np.uint32))
 
 
 def run(plan: Plan, device: torch.device, addresses: tuple[int, ...], owners: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import FLOATS, usable_device
+from bitpress._core.checks import FLOATS, Device, usable_device
 from bitpress._core.graphs import needs_operator, outside_graphs, refuse_capture, register
 from bitpress._core.lazy import load
 from bitpress._core.memory import CPU, empty
@@ -18,8 +18,6 @@ from bitpress.quant.lz4 import job
 from bitpress.quant.lz4.blocks import Blocks, Scaling, checked_scaling, raise_first
 from bitpress.quant.lz4.job import Addresses, Variant
 from bitpress.quant.tensor import output_for
-
-Device = torch.device | str | int
 
 _WINDOWS = (4 << 10, 8 << 10, 16 << 10, 32 << 10)  # larger blocks are decoded in global memory
 _LEAST_UPLOAD = 2 << 20

@@ -1,0 +1,83 @@
+"""`PagedCache`, a tensor of pages with its format."""
+
+import operator
+from typing import Self
+
+import torch
+
+from bitpress._core import kinds
+from bitpress._core.checks import Device, check_tensor
+from bitpress.kv import job
+from bitpress.kv.arguments import facts, written
+from bitpress.kv.geometry import measure, page_bytes
+from bitpress.kv.reference import pages
+
+LAYOUTS = {
+    "bf16": kinds.BF16,
+    "fp16": kinds.F16,
+    "fp32": kinds.F32,
+    "fp8": job.FP8,
+    "fp8_scaled": job.FP8_SCALED,
+    "mxfp4": job.MXFP4,
+    "flashmla": job.FLASHMLA,
+}
+
+
+def _layout(format: str) -> int:
+    if format not in LAYOUTS:
+        raise ValueError(f"format must be one of {', '.join(LAYOUTS)}, got {format!r}")
+    return LAYOUTS[format]
+
+
+class PagedCache:
+    """Pages of `tokens_per_block` entries in `data`, which is used in place and counts as bytes.
+
+    The first of several dimensions counts the pages; a flat tensor has them back to back. `format` is
+    "bf16", "fp16" or "fp32" (the scatter op's type 0), "fp8", "fp8_scaled", "mxfp4" (types 1 to 3) or
+    "flashmla".
+    """
+
+    def __init__(self, data: torch.Tensor, format: str, head_dim: int, tokens_per_block: int) -> None:
+        self.data, self.format, self.layout = written(data, "data"), format, _layout(format)
+        self.head_dim, self.tokens_per_block = operator.index(head_dim), operator.index(tokens_per_block)
+        self._geometry = measure(facts(data), "data", self.layout, self.head_dim, self.tokens_per_block)
+
+    @classmethod
+    def zeros(
+        cls, pages: int, format: str, head_dim: int, tokens_per_block: int, device: Device = "cpu"
+    ) -> Self:
+        step = page_bytes(_layout(format), head_dim, tokens_per_block)[1]
+        return cls(
+            torch.zeros((pages, step), dtype=torch.uint8, device=device), format, head_dim, tokens_per_block
+        )
+
+    @property
+    def pages(self) -> int:
+        return self._geometry.pages
+
+    @property
+    def cache_scale_type(self) -> int:
+        """What `compressor_postprocess_scatter` calls this format."""
+        return 0 if self.format in ("bf16", "fp16", "fp32") else self.layout
+
+    def read(self, blocks: torch.Tensor, count: int) -> torch.Tensor:
+        """The first `count` entries of the sequence with this row of a block table, in float32."""
+        check_tensor(blocks, "blocks")
+        if blocks.dim() != 1:
+            raise ValueError(f"blocks must be one row of a block table, got shape {tuple(blocks.shape)}")
+        entries = torch.arange(count, device=self.data.device)
+        values, exists = pages.read(self.data, self._geometry, blocks.to(entries.device), entries)
+        if not exists.all():
+            raise ValueError(f"entry {int(entries[~exists][0])} has no page")
+        return values
+
+    def __repr__(self) -> str:
+        sizes = f"{self.pages} pages of {self.tokens_per_block} x {self.head_dim}"
+        return f"PagedCache({self.format}, {sizes}, {self.data.device})"
+
+
+def check_cache(cache: PagedCache, name: str, width: int) -> None:
+    if not isinstance(cache, PagedCache):
+        raise TypeError(f"{name} must be a PagedCache, got {type(cache).__name__}")
+    if cache.head_dim != width:
+        raise ValueError(f"{name} must have a head size of {width}, got {cache.head_dim}")

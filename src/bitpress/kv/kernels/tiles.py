@@ -1,0 +1,161 @@
+"""Triton device functions that read cache entries and queries as tiles for the matrix units.
+
+A lane decodes RUN neighbouring channels of an entry, which have one scale in every layout.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from bitpress._core import kinds
+from bitpress._core.access import load
+from bitpress._core.device import Words, pointer
+from bitpress._core.elements import from_float, pack, to_float, unpack, unpack_e4m3
+from bitpress.kv import job
+from bitpress.kv.kernels.pages import data_bytes
+
+RUN = tl.constexpr(16)
+
+
+@triton.constexpr_function
+def operand_kind(query: int, arch: int) -> int:
+    """What products with queries of a kind are taken in."""
+    return query if arch else kinds.F32
+
+
+@triton.constexpr_function
+def type_of(kind: int) -> Any:
+    return {kinds.BF16: tl.bfloat16, kinds.F16: tl.float16, kinds.F32: tl.float32}[kind]
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, with float32 operands at about their full precision."""
+    return tl.dot(a, b, total, input_precision="tf32x3" if ARCH > 0 and a.dtype == tl.float32 else "ieee")
+
+
+@triton.jit
+def tile_pointers(
+    rows: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
+    """To COUNT numbers at each of `rows`, which are aligned to ALIGN bytes."""
+    return tl.multiple_of(pointer(rows, DTYPE)[:, None] + tl.arange(0, COUNT)[None, :], (ALIGN, ALIGN))
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Floats as operands, or zeros."""
+    if KIND == kinds.BF16 and ARCH == 0:  # which Triton's interpreter gets wrong, here and below
+        x = to_float(
+            tl.load(tile_pointers(rows, COUNT, tl.uint16, 16), exists[:, None], 0).to(tl.uint32), 0, KIND
+        )
+    else:
+        x = tl.load(tile_pointers(rows, COUNT, type_of(KIND), 16), exists[:, None], 0.0)
+    return x.to(type_of(operand_kind(KIND, ARCH)))
+
+
+@triton.jit
+def store_rows(
+    rows: tl.tensor, x: tl.tensor, exists: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    x = from_float(x, KIND).to(tl.uint16) if KIND == kinds.BF16 and ARCH == 0 else x.to(type_of(KIND))
+    tl.store(tile_pointers(rows, x.shape[1], x.dtype, 16), x, exists[:, None])
+
+
+@triton.jit
+def _load_run(address: tl.tensor, exists: tl.tensor, WORDS: tl.constexpr, ALIGN: tl.constexpr) -> Words:
+    """Triton's own loads, whose layout it then keeps for the whole tile."""
+    STEP: tl.constexpr = min(WORDS, 4)
+    KNOWN: tl.constexpr = min(ALIGN, 4 * STEP)
+    words: Words = ()
+    for at in tl.static_range(0, WORDS, STEP):
+        some = pointer(address, tl.uint32)[:, :, None] + (at + tl.arange(0, STEP))[None, None, :]
+        some = tl.reshape(some, (address.shape[0], address.shape[1] * STEP))
+        inside = tl.reshape(
+            tl.broadcast_to(exists[:, :, None], (address.shape[0], address.shape[1], STEP)), some.shape
+        )
+        some = tl.max_contiguous(tl.multiple_of(some, (KNOWN, KNOWN)), (1, STEP))
+        x = tl.reshape(
+            tl.load(some, tl.max_constancy(inside, (1, STEP)), 0), (address.shape[0], address.shape[1], STEP)
+        )
+        if STEP == 2:
+            words += tl.split(x)
+        else:
+            even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], 2, 2)))
+            first, third = tl.split(even)
+            second, fourth = tl.split(odd)
+            words += (first, second, third, fourth)
+    return words
+
+
+@triton.jit
+def fetch_entries(
+    found: Words, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr
+) -> Words:
+    """The words and scale bits of each run of what `find_entry` found, or zeros."""
+    channel = tl.arange(0, WIDTH // RUN)[None, :] * RUN
+    data, scales, exists = found[0][:, None], found[1][:, None], found[2][:, None] & (channel >= 0)
+    if LAYOUT == job.FLASHMLA:
+        rotary = tl.maximum(channel - job.FLASHMLA_PLAIN, 0)
+        words = _load_run(data + (channel + rotary), exists, 4, ALIGN)
+        words += _load_run(data + (channel + rotary) + 16, exists & (channel >= job.FLASHMLA_PLAIN), 4, ALIGN)
+        scale = load(scales + channel // 64, exists, 1, ARCH)
+    else:
+        BYTES: tl.constexpr = data_bytes(LAYOUT, RUN)
+        words = _load_run(data + channel // RUN * BYTES, exists, BYTES // 4, ALIGN)
+        if LAYOUT == job.FP8_SCALED:
+            scale = load(scales + channel // 128 * 4, exists, 4, ARCH)
+        elif LAYOUT == job.MXFP4:
+            scale = load(scales + channel // 32, exists, 1, ARCH)
+        else:
+            scale = words[0]
+    return words, scale
+
+
+@triton.jit
+def _convert(words: Words, FROM: tl.constexpr, TO: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    return words if FROM == TO else pack(unpack(words, RUN, FROM), TO, ARCH)
+
+
+@triton.jit
+def _interleave(parts: Words, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    if len(parts) == STEP:
+        x = parts[FIRST]
+    else:
+        x = tl.join(_interleave(parts, FIRST, 2 * STEP), _interleave(parts, FIRST + STEP, 2 * STEP))
+    return x
+
+
+@triton.jit
+def decode_entries(fetched: Words, LAYOUT: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """A tile of entries by channels, rounded to KIND."""
+    stored, scale = fetched
+    if LAYOUT == job.FP8:
+        words = pack(unpack_e4m3(stored, ARCH), KIND, ARCH)
+    elif LAYOUT == job.FP8_SCALED or LAYOUT == job.MXFP4 or LAYOUT == job.FLASHMLA:
+        codes = unpack(stored, RUN, kinds.E2M1) if LAYOUT == job.MXFP4 else unpack_e4m3(stored[:4], ARCH)
+        factor = to_float(scale, 0, kinds.F32 if LAYOUT == job.FP8_SCALED else kinds.E8M0)
+        values: Words = ()
+        for k in tl.static_range(RUN):
+            values += (codes[k] * factor,)
+        words = pack(values, KIND, ARCH)
+    else:
+        words = _convert(stored, LAYOUT, KIND, ARCH)
+    if LAYOUT == job.FLASHMLA:
+        rotary = _convert(stored, kinds.BF16, KIND, ARCH)
+        is_plain = tl.arange(0, scale.shape[1])[None, :] * RUN < job.FLASHMLA_PLAIN
+    parts: Words = ()
+    for k in tl.static_range(len(words)):
+        word = tl.where(is_plain, words[k], rotary[k]) if LAYOUT == job.FLASHMLA else words[k]
+        if KIND == kinds.F32:
+            parts += (word.to(tl.float32, bitcast=True),)
+        else:
+            parts += (word.to(tl.uint16), (word >> 16).to(tl.uint16))
+    x = tl.reshape(_interleave(parts, 0, 1), (scale.shape[0], scale.shape[1] * RUN))
+    if KIND != kinds.F32:
+        # An opaque step, or Triton would change the layout for each product first, and decode twice.
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.uint16, False, 2)
+    return x.to(type_of(KIND), bitcast=True)

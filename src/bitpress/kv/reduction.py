@@ -1,0 +1,184 @@
+"""The two pooling ops, with TensorRT-LLM's arguments."""
+
+import operator
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from bitpress._core import backend
+from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.graphs import needs_operator, register
+from bitpress.kv.arguments import (
+    ANY,
+    FP32,
+    INT32,
+    Start,
+    bind,
+    byte_steps,
+    check_sizes,
+    dense,
+    expect,
+    facts,
+    in_rows,
+    written,
+)
+from bitpress.kv.reference import ops as reference
+
+Tensor = torch.Tensor
+
+
+def compressor_prefill_reduction(
+    kv_score: Tensor,
+    ape: Tensor,
+    paged_kv: Tensor,
+    paged_score: Tensor,
+    block_table_kv: Tensor,
+    block_table_score: Tensor,
+    output: Tensor,
+    kv_lens: Tensor,
+    start_pos: Tensor,
+    cu_seq_lens: Tensor,
+    cu_kv_comp: Tensor,
+    batch_size: int,
+    page_size: int,
+    head_dim: int,
+    compress_ratio: int,
+    max_outputs: int,
+) -> None:
+    """Stores tokens `start_pos` to `kv_lens` of each sequence in the pools, and pools the windows they close.
+
+    Sequence b's tokens begin at row `cu_seq_lens[b]` of `kv_score`, and its entries at row `cu_kv_comp[b]`
+    of `output`. `max_outputs` is not needed, and has no effect. Never waits for the device.
+    """
+    tensors = kv_score, ape, paged_kv, paged_score, block_table_kv, block_table_score, output, kv_lens
+    sizes = batch_size, page_size, head_dim, compress_ratio, max_outputs
+    (_prefill_op if needs_operator() else _prefill)(*tensors, start_pos, cu_seq_lens, cu_kv_comp, *sizes)
+
+
+def compressor_paged_kv_compress(
+    kv_score: Tensor,
+    ape: Tensor,
+    paged_kv: Tensor,
+    paged_score: Tensor,
+    block_table_kv: Tensor,
+    block_table_score: Tensor,
+    output: Tensor,
+    kv_lens: Tensor,
+    cu_seq_lens: Tensor,
+    cu_kv_comp: Tensor,
+    batch_size: int,
+    page_size: int,
+    head_dim: int,
+    compress_ratio: int,
+    next_n: int,
+) -> None:
+    """`compressor_prefill_reduction` for the last `next_n` tokens of each sequence.
+
+    Unlike there, new tokens are rounded to the pools' dtype before they are pooled.
+    """
+    tensors = kv_score, ape, paged_kv, paged_score, block_table_kv, block_table_score, output, kv_lens
+    sizes = batch_size, page_size, head_dim, compress_ratio, next_n
+    (_decode_op if needs_operator() else _decode)(*tensors, cu_seq_lens, cu_kv_comp, *sizes)
+
+
+def _prefill(*arguments: Any) -> None:
+    _run((*arguments[:8], *arguments[9:11]), dense(arguments[8], "start_pos", 4), *arguments[11:15], None)
+
+
+def _decode(*arguments: Any) -> None:
+    _run(arguments[:10], None, *arguments[10:])
+
+
+def _run(
+    given: tuple[Tensor, ...],
+    start_pos: Tensor | None,
+    batch: int,
+    page: int,
+    width: int,
+    ratio: int,
+    next_n: int | None,
+) -> None:
+    tensors = (
+        in_rows(given[0], "kv_score"),
+        dense(given[1], "ape"),
+        written(given[2], "paged_kv"),
+        written(given[3], "paged_score"),
+        in_rows(given[4], "block_table_kv", 4),
+        in_rows(given[5], "block_table_score", 4),
+        written(given[6], "output"),
+        dense(given[7], "kv_lens", 4),
+        dense(given[8], "cu_seq_lens", 4),
+        dense(given[9], "cu_kv_comp", 4),
+        *(() if start_pos is None else (start_pos,)),
+    )
+    if start := _plan(batch, page, width, ratio, next_n, *map(facts, tensors)):
+        start((*map(Tensor.data_ptr, tensors), 0)[:11])
+    else:
+        starts = tensors[7] - (next_n or 0) if start_pos is None else start_pos
+        reference.reduction(tensors[:10], starts, batch, start_pos is None)
+
+
+def _teams(ratio: int, width: int, windows: int, next_n: int | None) -> tuple[int, int]:
+    """A program's teams, and the channels of each, for about so many windows. Tuned on an H100."""
+    if ratio == 4:
+        return 2 if next_n == 1 else 4, 128
+    return (16, 32) if windows * width <= 1 << 16 else (4, 128)
+
+
+@lru_cache(1024, typed=True)
+def _plan(batch: int, page: int, width: int, ratio: int, next_n: int | None, *tensors: Facts) -> Start | None:
+    """None for the reference."""
+    kv_score, ape, paged_kv, paged_score, table_kv, table_score, output, *lists = tensors
+    batch, page, width, ratio = map(operator.index, (batch, page, width, ratio))
+    device, state = kv_score[0], check_sizes(ratio, width)
+    if batch < 0 or not 0 < page <= 1 << 30:
+        raise ValueError(
+            f"batch_size must not be negative and page_size must be positive: {batch} and {page}"
+        )
+    if next_n is not None and not 0 < operator.index(next_n) <= 1 << 30:
+        raise ValueError(f"next_n must be positive and at most 2^30, got {next_n}")
+    expect(kv_score, "kv_score", device, (ANY, 2 * state))
+    expect(ape, "ape", device, (ratio, state), FP32)
+    expect(paged_kv, "paged_kv", device, (ANY, page, state))
+    expect(paged_score, "paged_score", device, (ANY, page, state), (paged_kv[1],))
+    expect(output, "output", device, (ANY, width))
+    pools = []
+    for name, pool, table in [("kv", paged_kv, table_kv), ("score", paged_score, table_score)]:
+        expect(table, f"block_table_{name}", device, (ANY, ANY), INT32, batch)
+        page_step, row_step = byte_steps(pool, f"paged_{name}")
+        pools.append((min(pool[2][0], 1 << 31), page_step, table[2][1], table[3][0], row_step))
+    for name, numbers in zip(("kv_lens", "cu_seq_lens", "cu_kv_comp", "start_pos"), lists, strict=False):
+        expect(numbers, name, device, (ANY,), INT32, batch)
+    tokens, (output_step,) = kv_score[2][0], byte_steps(output, "output")
+    if not backend.uses_triton(device):
+        return None
+
+    groups, columns = _teams(ratio, width, batch if next_n else tokens // ratio, next_n)
+    span, ragged = 4 * groups if ratio == 4 else ratio, next_n is None and batch > 1
+    if ragged:
+        shares, tasks = span.bit_length() - 1, batch + tokens // span
+    else:  # enough for the windows that the tokens touch; at ratio 4 they also feed the next
+        shares = (min(next_n or tokens, tokens) + (6 if ratio == 4 else ratio - 2)) // span + 1
+        tasks = batch * shares
+    token_step = kv_score[3][0] * kv_score[1].itemsize
+    sizes = batch, tokens, token_step, output[2][0], output_step, next_n or 0, shares
+    kinds = FLOATS[kv_score[1]], FLOATS[paged_kv[1]], FLOATS[output[1]]
+    constants = *kinds, ratio, width, page, next_n is not None, ragged, groups, columns
+    return bind(
+        device, "reduction.REDUCTION", tasks * width // columns if batch else 0, (sizes, *pools), constants
+    )
+
+
+_TENSORS = (
+    "Tensor kv_score, Tensor ape, Tensor(a!) paged_kv, Tensor(b!) paged_score, Tensor block_table_kv,"
+    " Tensor block_table_score, Tensor(c!) output, Tensor kv_lens"
+)
+_REST = (
+    "Tensor cu_seq_lens, Tensor cu_kv_comp, SymInt batch_size, SymInt page_size, SymInt head_dim,"
+    " SymInt compress_ratio"
+)
+_prefill_op = register(
+    f"compressor_prefill_reduction({_TENSORS}, Tensor start_pos, {_REST}, SymInt max_outputs) -> ()", _prefill
+)
+_decode_op = register(f"compressor_paged_kv_compress({_TENSORS}, {_REST}, SymInt next_n) -> ()", _decode)

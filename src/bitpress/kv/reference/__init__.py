@@ -1,0 +1,1 @@
+"""The KV family in plain PyTorch, which is its CPU back end."""

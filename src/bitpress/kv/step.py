@@ -1,0 +1,151 @@
+"""Plans and starts a Compressor's step and rollback. The Compressor has checked its own tensors."""
+
+import ctypes
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from bitpress._core import backend, kinds
+from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.graphs import register
+from bitpress.kv import job
+from bitpress.kv.arguments import ANY, INT32, Start, address, bind, dense, expect, facts, in_rows
+from bitpress.kv.geometry import Geometry, measure
+from bitpress.kv.reference import step as reference
+
+Tensor = torch.Tensor
+_TASKS_EACH = 16  # on a processor, beyond which a task takes more entries instead. Tuned on an H100
+
+
+class Alarm:
+    """A word in host memory that a kernel sets on a fault, so that calls need not wait to learn of none."""
+
+    def __init__(self, pinned: bool) -> None:
+        self._memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
+        self.address, self._rings = self._memory.data_ptr(), 0
+        self._word = ctypes.c_int32.from_address(self.address)
+
+    def rings(self) -> int:
+        """Changes after a fault in any Compressor."""
+        if self._word.value:
+            self._word.value, self._rings = 0, self._rings + 1
+        return self._rings
+
+
+alarm = cache(Alarm)  # never freed, as a queued kernel may outlive its Compressor
+
+
+def step(*given: Any) -> None:
+    """Takes the arguments of `step_op`."""
+    kv_score, slots = in_rows(given[0], "kv_score"), dense(given[1], "slots", 4)
+    counts = None if given[2] is None else dense(given[2], "counts", 4)
+    table, own, settings = in_rows(given[3], "block_table", 4), given[4:12], given[12:]
+    batch = facts(kv_score), facts(slots), None if counts is None else facts(counts), facts(table)
+    geometry, start = _plan(*batch, len(own[0]), facts(own[2]), facts(own[3]), facts(own[7]), *settings)
+    if start:
+        first = kv_score.data_ptr(), slots.data_ptr(), address(counts), table.data_ptr()
+        start((*first, *map(Tensor.data_ptr, own), alarm(kv_score.is_cuda).address))
+    elif len(slots):
+        each = [len(kv_score) // len(slots)] * len(slots) if counts is None else counts.tolist()
+        reference.step((kv_score, slots, table, *own), each, geometry, *settings[3:])
+
+
+@lru_cache(1024)
+def _plan(
+    kv_score: Facts,
+    slots: Facts,
+    counts: Facts | None,
+    table: Facts,
+    ratio: int,
+    cos_sin: Facts,
+    rings: Facts,
+    cache: Facts,
+    layout: int,
+    width: int,
+    page_rows: int,
+    eps: float,
+    mix: bool,
+) -> tuple[Geometry, Start | None]:
+    device, dtype, (slot_count, ring_rows, columns), _ = rings
+    if kv_score[0] != device:
+        raise ValueError(f"kv_score is on {kv_score[0]}, but the Compressor is on {device}")
+    expect(kv_score, "kv_score", device, (ANY, columns), (dtype,))
+    expect(slots, "slots", device, (ANY,), INT32)
+    tokens, batch = kv_score[2][0], slots[2][0]
+    expect(table, "block_table", device, (batch, ANY), INT32)
+    if counts:
+        expect(counts, "counts", device, (batch,), INT32)
+    elif tokens % batch if batch else tokens:
+        raise ValueError(
+            f"without counts, the {batch} sequences must have equal shares of the {tokens} tokens"
+        )
+    geometry = measure(cache, "the cache", layout, width, page_rows)
+    if not backend.uses_triton(device):
+        return geometry, None
+
+    lanes = 128 if ratio == 4 else width // job.CHANNELS
+    span, most = (
+        lanes * job.CHANNELS // width * ratio,
+        _TASKS_EACH * max(backend.hardware(device).processors, 1),
+    )
+    while tokens // span > most:
+        span *= 2
+    each = tokens // max(batch, 1)
+    shares = span.bit_length() - 1 if counts else -(-each // span)
+    programs = 0 if not batch else batch + tokens // span if counts else batch * shares
+    token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
+    sizes = batch, tokens, token_step, kinds.float_bits(eps), positions, slot_count, shares, each
+    constants = (
+        FLOATS[dtype],
+        layout,
+        ratio,
+        width,
+        page_rows,
+        2 * cos_sin[2][2],
+        mix,
+        ring_rows,
+        bool(counts),
+        lanes,
+    )
+    return geometry, bind(device, "step.STEP", programs, (sizes, geometry.sizes(table)), constants)
+
+
+def rollback(slots: Tensor, counts: Tensor | None, marks: Tensor, faults: Tensor) -> None:
+    slots, counts = dense(slots, "slots", 4), None if counts is None else dense(counts, "counts", 4)
+    if start := _plan_rollback(facts(slots), None if counts is None else facts(counts), facts(marks)):
+        start(
+            (
+                slots.data_ptr(),
+                address(counts),
+                marks.data_ptr(),
+                faults.data_ptr(),
+                alarm(slots.is_cuda).address,
+            )
+        )
+    else:
+        reference.rollback(slots, counts, marks, faults)
+
+
+@lru_cache(1024)
+def _plan_rollback(slots: Facts, counts: Facts | None, marks: Facts) -> Start | None:
+    device = marks[0]
+    if slots[0] != device:
+        raise ValueError(f"slots is on {slots[0]}, but the Compressor is on {device}")
+    expect(slots, "slots", device, (ANY,), INT32)
+    if counts:
+        expect(counts, "counts", device, slots[2], INT32)
+    sizes = slots[2][0], marks[2][0]
+    return bind(device, "step.ROLLBACK", sizes[0], (sizes,), ()) if backend.uses_triton(device) else None
+
+
+step_op = register(
+    "compressor_step(Tensor kv_score, Tensor slots, Tensor? counts, Tensor block_table, Tensor ape,"
+    " Tensor rms_weight, Tensor cos_sin_table, Tensor(a!) rings, Tensor(b!) sums, Tensor(c!) marks,"
+    " Tensor(d!) faults, Tensor(e!) cache, SymInt layout, SymInt head_dim, SymInt tokens_per_block,"
+    " float rms_eps, bool hadamard) -> ()",
+    step,
+)
+rollback_op = register(
+    "compressor_rollback(Tensor slots, Tensor? counts, Tensor(a!) marks, Tensor(b!) faults) -> ()", rollback
+)
