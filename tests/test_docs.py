@@ -23,6 +23,8 @@ def test_the_benchmark_page_shows_the_saved_results():
         "docs/quantization",
         "docs/quantized-checkpoints",
         "docs/topk",
+        "docs/kv",
+        "docs/kv-ops",
     ],
 )
 def test_python_examples_run(page, tmp_path):

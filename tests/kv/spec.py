@@ -1,4 +1,4 @@
-"""The oracle: docs/kv.md, an entry at a time and mostly in float64. It shares no code with the library."""
+"""The oracle: the docs, an entry at a time and mostly in float64. It shares no code with the library."""
 
 import math
 

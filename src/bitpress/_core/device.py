@@ -35,13 +35,18 @@ def popcount(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def look_up(a: tl.tensor, b: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """`pick_bytes` by the low four hex digits of a word. CUDA only."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, picks], tl.uint32, True, 1
+    )
+
+
+@triton.jit
 def pick_bytes(a: tl.tensor, b: tl.tensor, PICKS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """Byte k of the result is the byte of a (0 to 3) or b (4 to 7) that hex digit k of PICKS names."""
     if ARCH > 0:
-        picks = tl.full(a.shape, PICKS, tl.uint32)
-        out = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, picks], tl.uint32, True, 1
-        )
+        out = look_up(a, b, tl.full(a.shape, PICKS, tl.uint32))
     else:
         out = tl.full(a.shape, 0, tl.uint32)
         for k in tl.static_range(4):

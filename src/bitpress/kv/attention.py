@@ -98,10 +98,13 @@ def _attention_into(*given: Any) -> None:
 
 def _tiles(tokens: int, heads: int, rows: int, wide: bool, machine: backend.Hardware) -> tuple[int, ...]:
     """Splits, and a program's heads, rows at a time and lanes. Tuned on an H100."""
-    if wide or not machine.has_clusters or tokens < 8:
-        band, keys, lanes = 16, 16 if wide else 32, 256 if wide else 128
+    if wide or machine.shared_bytes < 160 << 10:
+        band, keys, lanes = (16, 16, 256) if wide else (16, 32, 128)
     else:
-        band, keys, lanes = 64, 64, 256
+        band = (
+            16 if tokens * heads <= 128 or heads <= 16 else 64 if heads > 32 and machine.has_clusters else 32
+        )
+        keys, lanes = 64, 256
     splits = min(machine.processors // max(tokens * -(-heads // band), 1), -(-rows // keys), _MOST_SPLITS)
     return max(splits, 1), band, keys, lanes
 
@@ -149,7 +152,15 @@ def _plan(
     sizes = tokens, heads, batch, window_size, chosen, splits, kinds.float_bits(scale)
     caches = near.sizes(window_table), far.sizes(entry_table) if far else (0,) * 4
     layouts = window_layout, window_rows, entry_layout, entry_rows, min(near.align, far.align if far else 16)
-    constants = FLOATS[q[1]], FLOATS[sinks[1]], *layouts, bool(indices), splits > 1, band, *tile
+    constants = (
+        FLOATS[q[1]],
+        FLOATS[sinks[1]],
+        *layouts,
+        bool(indices),
+        splits > 1,
+        band,
+        *tile,
+    )
     attend = bind(
         device, "attention.ATTENTION", tokens * -(-heads // band) * splits, (sizes, *caches), constants
     )
@@ -158,7 +169,7 @@ def _plan(
     join = bind(
         device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], 1 << (splits - 1).bit_length())
     )
-    new_scratch = allocator((tokens, heads, splits, _WIDTH + 4), torch.float32, device)
+    new_scratch = allocator((tokens, heads, splits, _WIDTH * q[1].itemsize + 16), torch.uint8, device)
 
     def start(addresses: tuple[int, ...]) -> None:
         scratch = new_scratch()

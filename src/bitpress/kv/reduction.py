@@ -83,7 +83,7 @@ def compressor_paged_kv_compress(
 
 
 def _prefill(*arguments: Any) -> None:
-    _run((*arguments[:8], *arguments[9:11]), dense(arguments[8], "start_pos", 4), *arguments[11:15], None)
+    _run((*arguments[:8], *arguments[9:11]), dense(arguments[8], "start_pos", 4), *arguments[11:15])
 
 
 def _decode(*arguments: Any) -> None:
@@ -97,7 +97,7 @@ def _run(
     page: int,
     width: int,
     ratio: int,
-    next_n: int | None,
+    next_n: int | None = None,
 ) -> None:
     tensors = (
         in_rows(given[0], "kv_score"),
@@ -122,8 +122,8 @@ def _run(
 def _teams(ratio: int, width: int, windows: int, next_n: int | None) -> tuple[int, int]:
     """A program's teams, and the channels of each, for about so many windows. Tuned on an H100."""
     if ratio == 4:
-        return 2 if next_n == 1 else 4, 128
-    return (16, 32) if windows * width <= 1 << 16 else (4, 128)
+        return (1, 128) if next_n and width == 512 else (2 if next_n == 1 else 4, 128)
+    return (16, 32) if windows * width <= 1 << 13 else (4, 128)
 
 
 @lru_cache(1024, typed=True)

@@ -7,7 +7,6 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, check_tensor
 from bitpress._core.graphs import needs_operator, register
-from bitpress.kv import job
 from bitpress.kv.arguments import (
     ANY,
     INT32,
@@ -27,7 +26,7 @@ from bitpress.kv.reference import attention as reference
 Tensor = torch.Tensor
 _WIDTH, _MOST_HEADS = 128, 128
 # Tuned on an H100.
-_MODE, _KEYS, _STAGES, _LANES, _PROGRAMS_EACH = 1, 128, 3, 128, 16
+_MODE, _KEYS, _PROGRAMS_EACH = 1, 128, 8
 
 
 def index_scores(
@@ -119,12 +118,12 @@ def _plan(
 
     machine = backend.hardware(device)
     narrow = q[1] != torch.float32 and layout != kinds.F32 and machine.shared_bytes
-    tile, stages = (_KEYS, _STAGES) if narrow else (64, 1)
+    tile = _KEYS if narrow and heads <= 64 else 64
     wanted = -(-_PROGRAMS_EACH * machine.processors // max(tokens, 1))  # programs for a token
     span = max(-(-columns // (max(wanted, 1) * tile)), 1) * tile
     sizes = tokens, heads, table[2][0], columns, span, kinds.float_bits(scale)
     padded = max(1 << (heads - 1).bit_length(), 16)
-    mode = _MODE if narrow and layout in (job.FP8, job.FP8_SCALED) else 0
+    mode = _MODE
     constants = (
         FLOATS[q[1]],
         FLOATS[weights[1]],
@@ -134,8 +133,6 @@ def _plan(
         padded,
         mode,
         tile,
-        stages,
-        _LANES,
     )
     programs = tokens * -(-columns // span)
     return geometry, bind(device, "scores.SCORES", programs, (sizes, geometry.sizes(table)), constants)

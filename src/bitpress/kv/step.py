@@ -15,7 +15,9 @@ from bitpress.kv.geometry import Geometry, measure
 from bitpress.kv.reference import step as reference
 
 Tensor = torch.Tensor
-_TASKS_EACH = 16  # on a processor, beyond which a task takes more entries instead. Tuned on an H100
+_AHEAD = 1
+_FEW = 4
+_TASKS_EACH = 4  # on a processor, beyond which a task takes more entries instead. Tuned on an H100
 
 
 class Alarm:
@@ -84,14 +86,14 @@ def _plan(
     if not backend.uses_triton(device):
         return geometry, None
 
-    lanes = 128 if ratio == 4 else width // job.CHANNELS
+    each = tokens // max(batch, 1)
+    lanes = 128 if ratio == 4 and each > _FEW else width // job.CHANNELS
     span, most = (
         lanes * job.CHANNELS // width * ratio,
         _TASKS_EACH * max(backend.hardware(device).processors, 1),
     )
     while tokens // span > most:
         span *= 2
-    each = tokens // max(batch, 1)
     shares = span.bit_length() - 1 if counts else -(-each // span)
     programs = 0 if not batch else batch + tokens // span if counts else batch * shares
     token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
@@ -106,6 +108,7 @@ def _plan(
         mix,
         ring_rows,
         bool(counts),
+        _AHEAD,
         lanes,
     )
     return geometry, bind(device, "step.STEP", programs, (sizes, geometry.sizes(table)), constants)

@@ -10,22 +10,26 @@ import triton.language as tl
 from bitpress._core import kinds, shared
 from bitpress._core.access import load, prefetch
 from bitpress._core.device import Words, let_next_start, opaque, pointer, wait_for_previous
-from bitpress._core.elements import as_float
+from bitpress._core.elements import as_bits, as_float
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number
 from bitpress.kv.kernels import tiles
-from bitpress.kv.kernels.pages import data_bytes, find_entry, find_sequence, open_cache, scale_bytes
+from bitpress.kv.kernels.pages import data_bytes, find_entry, find_sequence, open_cache
 from bitpress.kv.kernels.pooling import LOG2_E, finite
 
 WIDTH = tl.constexpr(512)
 
 
+@triton.constexpr_function
+def _room(heads: int, keys: int, lanes: int) -> int:
+    """Bytes of shared memory: the listed rows, then what is handed over."""
+    return 16 * lanes + heads * (2 * keys + 16)
+
+
 @triton.jit
-def _find_tile(
-    near: Words,
-    far: Words,
+def _find_rows(
+    sources: Words,
     key: tl.tensor,
-    at: tl.tensor,
     WINDOW_LAYOUT: tl.constexpr,
     WINDOW_ROWS: tl.constexpr,
     ENTRY_LAYOUT: tl.constexpr,
@@ -33,31 +37,44 @@ def _find_tile(
     CHOSEN: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> Words:
-    """The window's rows count from the last one, by negative numbers. Entries count from 0."""
-    key += at
-    if at < 0:
-        cache, count, stop = near
-        found = find_entry(cache, stop + key, key >= -count, WINDOW_LAYOUT, WIDTH, WINDOW_ROWS, ARCH)
-    else:
-        cache, count, indices, visible = far
-        entry = load(indices + key.to(tl.int64) * 4, key < count, 4, ARCH).to(tl.int32) if CHOSEN else key
-        found = find_entry(
-            cache, entry, (key < count) & (entry < visible), ENTRY_LAYOUT, WIDTH, ENTRY_ROWS, ARCH
-        )
-    return found
+    """Keys from 0 on are entries, or places among the chosen ones. -1 is the window's last row."""
+    window, behind, stop, entries, count, indices, visible = sources
+    wanted = (key >= 0) & (key < count)
+    entry = load(indices + key.to(tl.int64) * 4, wanted, 4, ARCH).to(tl.int32) if CHOSEN else key
+    near = find_entry(
+        window, stop + key, (key < 0) & (key >= -behind), WINDOW_LAYOUT, WIDTH, WINDOW_ROWS, ARCH
+    )
+    far = find_entry(entries, entry, wanted & (entry < visible), ENTRY_LAYOUT, WIDTH, ENTRY_ROWS, ARCH)
+    return tl.where(key < 0, near[0], far[0]), tl.where(key < 0, near[1], far[1]), near[2] | far[2]
 
 
 @triton.jit
-def _announce(table: tl.tensor, found: Words, LAYOUT: tl.constexpr, ARCH: tl.constexpr) -> None:
-    """Lists a tile's addresses for all lanes, or Triton would have each look them up. Starts to fetch it."""
+def _list_rows(table: tl.tensor, found: Words, BYTES: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Puts addresses where all lanes find them, and starts to fetch the rows."""
     data, scales, exists = found
-    key = tl.arange(0, data.shape[0])
-    shared.store(table + key * 16, tl.where(exists, data, 0), key >= 0, ARCH)
-    shared.store(table + key * 16 + 8, scales, key >= 0, ARCH)
-    for line in tl.static_range(0, data_bytes(LAYOUT, WIDTH), 128):
+    place = table + tl.arange(0, data.shape[0]) * 16
+    for line in tl.static_range(0, BYTES, 128):
         prefetch(data + line, exists, ARCH)
-    if scale_bytes(LAYOUT, WIDTH):
-        prefetch(scales, exists, ARCH)
+    tl.debug_barrier()
+    shared.store(place, tl.where(exists, data, 0), place >= 0, ARCH)
+    shared.store(place + 8, scales, place >= 0, ARCH)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _hand_over(room: tl.tensor, shares: tl.tensor, kept: tl.tensor, ARCH: tl.constexpr) -> Words:
+    """Passes both through shared memory, which hides from Triton that the products form a chain.
+
+    It would give a chain's first product to each group of four warps whole, instead of a part to each.
+    """
+    row = room + tl.arange(0, shares.shape[0]) * (2 * shares.shape[1] + 16)
+    places = row[:, None] + (16 + 2 * tl.arange(0, shares.shape[1]))[None, :]
+    shared.write("st.shared.u16", places, shares.to(tl.uint16, bitcast=True).to(tl.uint32), places >= 0)
+    shared.store(row, as_bits(kept), row >= 0, ARCH)
+    tl.debug_barrier()
+    return shared.load(places, 16).to(tl.uint16).to(shares.dtype, bitcast=True), as_float(
+        shared.load(row, 32)
+    )
 
 
 @triton.jit
@@ -101,84 +118,68 @@ def attention_kernel(
     top, weight, total = sink, tl.full((HEADS,), 1, tl.float32), tl.zeros((HEADS, WIDTH), tl.float32)
 
     behind = tl.minimum(tl.maximum(position, -1).to(tl.int64) + 1, window_size).to(tl.int32)
-    count = tl.where(position < 0, 0, chosen if CHOSEN else tl.maximum(tl.minimum(visible, chosen), 0)).to(
-        tl.int32
-    )
-    near = (open_cache((window, window_table), window_sizes, sequence), behind, position + 1)
-    far = (
-        open_cache((entries, entry_table), entry_sizes, sequence),
-        count,
-        indices + token * chosen * 4,
-        visible,
-    )
-    first, step = (-behind & -KEYS) + split * KEYS, splits * KEYS
-    if ARCH > 0:
-        tables, side = shared.granted(32 * KEYS), 0
-        found = _find_tile(
-            near, far, key, first, WINDOW_LAYOUT, WINDOW_ROWS, ENTRY_LAYOUT, ENTRY_ROWS, CHOSEN, ARCH
-        )
-        _announce(tables, found, ENTRY_LAYOUT, ARCH)
+    count = chosen if CHOSEN else tl.maximum(tl.minimum(visible, chosen), 0)
+    count = tl.where(position < 0, 0, count).to(tl.int32)
+    near = open_cache((window, window_table), window_sizes, sequence)
+    far = open_cache((entries, entry_table), entry_sizes, sequence)
+    sources = (near, behind, position + 1, far, count, indices + token * chosen * 4, visible)
+    first, step, listed = (-behind & -KEYS) + split * KEYS, splits * KEYS, 0
     for at in tl.range(first, count, step, num_stages=1, disable_licm=True):
-        if ARCH > 0:
-            tl.debug_barrier()
-            listed, side = tables + side + key * 16, side ^ (16 * KEYS)
-            data = shared.read(listed, 64, ARCH).to(tl.int64)
-            tile = (data, shared.read(listed + 8, 64, ARCH).to(tl.int64), data != 0)
+        if ARCH > 0:  # each lane looks up one row of the next tiles; Triton would have it look up dozens
+            room = shared.granted(_room(HEADS, KEYS, LANES))
+            if listed == 0:
+                ahead = at + tl.arange(0, LANES) // KEYS * step + tl.arange(0, LANES) % KEYS
+                found = _find_rows(
+                    sources, ahead, WINDOW_LAYOUT, WINDOW_ROWS, ENTRY_LAYOUT, ENTRY_ROWS, CHOSEN, ARCH
+                )
+                _list_rows(
+                    room, found, min(data_bytes(WINDOW_LAYOUT, WIDTH), data_bytes(ENTRY_LAYOUT, WIDTH)), ARCH
+                )
+            place, listed = room + (listed + key) * 16, (listed + KEYS) % LANES
+            data = shared.read(place, 64, ARCH).to(tl.int64)
+            rows = (data, shared.read(place + 8, 64, ARCH).to(tl.int64), data != 0)
         else:
-            tile = _find_tile(
-                near, far, key, at, WINDOW_LAYOUT, WINDOW_ROWS, ENTRY_LAYOUT, ENTRY_ROWS, CHOSEN, ARCH
+            rows = _find_rows(
+                sources, at + key, WINDOW_LAYOUT, WINDOW_ROWS, ENTRY_LAYOUT, ENTRY_ROWS, CHOSEN, ARCH
             )
-        if WINDOW_LAYOUT == ENTRY_LAYOUT:
-            fetched = tiles.fetch_entries(tile, WIDTH, ENTRY_LAYOUT, ALIGN, ARCH)
-        if ARCH > 0:
-            ahead = _find_tile(
-                near, far, key, at + step, WINDOW_LAYOUT, WINDOW_ROWS, ENTRY_LAYOUT, ENTRY_ROWS, CHOSEN, ARCH
-            )
-            _announce(tables + side, ahead, ENTRY_LAYOUT, ARCH)
-        if WINDOW_LAYOUT == ENTRY_LAYOUT:
-            x = tiles.decode_entries(fetched, ENTRY_LAYOUT, KIND, ARCH)
-        elif at < 0:
-            x = tiles.decode_entries(
-                tiles.fetch_entries(tile, WIDTH, WINDOW_LAYOUT, ALIGN, ARCH), WINDOW_LAYOUT, KIND, ARCH
-            )
+        if WINDOW_LAYOUT == ENTRY_LAYOUT or at >= 0:
+            x = tiles.read_entries(rows, WIDTH, ENTRY_LAYOUT, KIND, ALIGN, ARCH)
         else:
-            x = tiles.decode_entries(
-                tiles.fetch_entries(tile, WIDTH, ENTRY_LAYOUT, ALIGN, ARCH), ENTRY_LAYOUT, KIND, ARCH
-            )
-        logits = tiles.product(q, tl.trans(x), None, ARCH)
-        logits = tl.where(tile[2][None, :], logits * scale, float("-inf"))
+            x = tiles.read_entries(rows, WIDTH, WINDOW_LAYOUT, KIND, ALIGN, ARCH)
+        logits = tl.where(rows[2][None, :], tiles.product(q, tl.trans(x), None, ARCH) * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         kept, shares = tl.exp2(top - finite(new_top)), tl.exp2(logits - finite(new_top)[:, None])
-        top, weight = new_top, weight * kept + tl.sum(shares, 1)
-        total = tiles.product(shares.to(q.dtype), x, total * kept[:, None], ARCH)
+        top, weight, shares = new_top, weight * kept + tl.sum(shares, 1), shares.to(q.dtype)
+        if HEADS == 64:
+            shares, kept = _hand_over(room + 16 * LANES, shares, kept, ARCH)
+        total = tiles.product(shares, x, total * kept[:, None], ARCH)
 
     head = opaque(band, ARCH) + tl.arange(0, HEADS)  # or the addresses of q would be held until here
-    if SPLIT:  # for each head and split: the weighted rows, the largest logit, the weight, padding
-        rows = scratch + ((token * heads + head) * splits + split) * ((WIDTH + 4) * 4)
-        tiles.store_rows(rows, total, head < heads, kinds.F32, ARCH)
-        tl.store(pointer(rows, tl.float32) + WIDTH, top, head < heads)
-        tl.store(pointer(rows, tl.float32) + WIDTH + 1, weight, head < heads)
+    total *= (1 / tl.where(weight == 0, 1.0, weight))[:, None]
+    if SPLIT:
+        results = scratch + ((token * heads + head) * splits + split) * (WIDTH * ITEM + 16)
+        tl.store(pointer(results + WIDTH * ITEM, tl.float32), top + tl.log2(weight), head < heads)
     else:
-        total *= (1 / tl.where(weight == 0, 1.0, weight))[:, None]
-        tiles.store_rows(out + (token * heads + head) * (WIDTH * ITEM), total, head < heads, QUERY, ARCH)
+        results = out + (token * heads + head) * (WIDTH * ITEM)
+    tiles.store_rows(results, total, head < heads, QUERY, ARCH)
 
 
 @triton.jit
 def join_kernel(
     addresses: Words, sizes: Words, QUERY: tl.constexpr, SPLITS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    """A program adds up the splits, at most SPLITS, of one head."""
+    """A program takes a head. Each split has left a result and, in 16 more bytes, its weight's log."""
     out, scratch = addresses
+    BYTES: tl.constexpr = WIDTH * (QUERY % kinds.WIDTHS) // 8
     head, split, splits = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), sizes[0]
-    rows = scratch + (head * splits + split) * ((WIDTH + 4) * 4)
+    rows = scratch + (head * splits + split) * (BYTES + 16)
     wait_for_previous(ARCH)
     let_next_start(ARCH)
-    totals = tiles.load_rows(rows, split < splits, WIDTH, kinds.F32, ARCH)
-    top = tl.load(pointer(rows, tl.float32) + WIDTH, split < splits, float("-inf"))
-    kept = tl.exp2(top - finite(tl.max(top, 0)))
-    weight = tl.sum(tl.load(pointer(rows, tl.float32) + WIDTH + 1, split < splits, 0.0) * kept, 0)
-    x = tl.sum(totals * kept[:, None], 0, keep_dims=True) / tl.where(weight == 0, 1.0, weight)
-    row = out + head * (WIDTH * (QUERY % kinds.WIDTHS) // 8) + tl.zeros((1,), tl.int64)
+    results = tiles.load_rows(rows, split < splits, WIDTH, QUERY, ARCH).to(tl.float32)
+    logs = tl.load(pointer(rows + BYTES, tl.float32), split < splits, float("-inf"))
+    weights = tl.exp2(logs - finite(tl.max(logs, 0)))
+    x = tl.sum(results * weights[:, None], 0, keep_dims=True) / tl.maximum(tl.sum(weights, 0), 1.0)
+    row = out + head * BYTES + tl.zeros((1,), tl.int64)
     tiles.store_rows(row, x, row != 0, QUERY, ARCH)
 
 
@@ -186,6 +187,10 @@ ATTENTION = Kernel(
     attention_kernel,
     lambda constants: constants[-1],
     overlaps=True,
-    shared=lambda constants: 32 * constants[-2],
+    shared=lambda constants: _room(*constants[-3:]),
 )
-JOIN = Kernel(join_kernel, 128, overlaps=True)
+JOIN = Kernel(
+    join_kernel,
+    lambda constants: 64 if constants[1] <= 4 else 128 if constants[1] <= 8 else 256,
+    overlaps=True,
+)

@@ -15,7 +15,7 @@ from bitpress.kv import job
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 CHANNELS, FOLD = tl.constexpr(job.CHANNELS), tl.constexpr(job.FOLD)
-SCAN = tl.constexpr(128)  # sequences that a program looks at side by side
+SCAN = tl.constexpr(256)  # sequences that a program looks at side by side
 
 
 @triton.jit
@@ -122,8 +122,8 @@ def find_task(
         counts = _count_tokens(ends, starts, some, limits)
         after = seen + tl.cumsum(counts, 0)
         passed = (some < limits[0]) & (some + 1 + (after >> span_bits) <= task)
-        both = tl.sum(tl.where(passed, counts << 8 | 1, 0), 0)
-        before, sequence = before + (both >> 8), sequence + (both & 255).to(tl.int32)
+        both = tl.sum(tl.where(passed, counts << 9 | 1, 0), 0)
+        before, sequence = before + (both >> 9), sequence + (both & 511).to(tl.int32)
         seen, at = tl.max(after, 0), at + SCAN
     first = before >> span_bits
     turns = 1 + ((before + _count_tokens(ends, starts, sequence, limits)) >> span_bits) - first

@@ -8,13 +8,34 @@ import triton
 import triton.language as tl
 
 from bitpress._core import kinds
+from bitpress._core.access import prefetch
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, as_float
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number
 from bitpress.kv import job
 from bitpress.kv.kernels import tiles
-from bitpress.kv.kernels.pages import find_entry, find_sequence, open_cache
+from bitpress.kv.kernels.pages import find_entry, find_sequence, open_cache, scale_bytes
+
+WIDTH = tl.constexpr(128)
+
+
+@triton.jit
+def _fetch_early(
+    cache: Words,
+    at: tl.tensor,
+    stop: tl.tensor,
+    real: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    if ARCH > 0:
+        entry = at + tl.arange(0, KEYS)
+        data, scales, exists = find_entry(cache, entry, real & (entry < stop), LAYOUT, WIDTH, ROWS, ARCH)
+        prefetch(data, exists, ARCH)
+        prefetch(scales, exists & (scale_bytes(LAYOUT, WIDTH) > 0), ARCH)
 
 
 @triton.jit
@@ -28,17 +49,13 @@ def scores_kernel(
     ROWS: tl.constexpr,
     ALIGN: tl.constexpr,
     HEADS: tl.constexpr,
-    MODE: tl.constexpr,
+    EARLY: tl.constexpr,
     KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     queries, weights, lengths, sequences, keys, block_table, out = addresses
     tokens, heads, batch, columns, span, scale_bits = sizes
-    WIDTH: tl.constexpr = 128
-    IS_FP8: tl.constexpr = LAYOUT == job.FP8 or LAYOUT == job.FP8_SCALED
-    DIRECT: tl.constexpr = IS_FP8 and QUERY != kinds.F32 and ARCH >= 89 and MODE > 0
+    IN_E4M3: tl.constexpr = ARCH >= 89 and QUERY != kinds.F32 and LAYOUT <= job.MXFP4
     # Tokens vary fastest, so that those of one sequence find its keys in the cache.
     token, first = (tl.program_id(0) % tokens), (tl.program_id(0) // tokens * span).to(tl.int32)
     wait_for_previous(ARCH)
@@ -54,35 +71,33 @@ def scores_kernel(
         weight = load_number(weights, token * heads + head, head < heads, WEIGHT, 0) * as_float(
             scale_bits.to(tl.uint32)
         )
-        if DIRECT:  # a power of two brings each head into E4M3's range, and the weight undoes it
+        cache = open_cache((keys, block_table), cache_sizes, sequence)
+        _fetch_early(cache, first, stop, real, LAYOUT, ROWS, KEYS, ARCH)
+        if IN_E4M3:  # a power of two brings each head into its range, where two terms hold bf16's eight bits
             q = q.to(tl.float32)
             power = tl.minimum(tl.maximum(as_bits(tl.max(tl.abs(q), 1)) >> 23, 8), 254) - 7
             q, weight = q * as_float((254 - power) << 23)[:, None], weight * as_float(power << 23)
             high = q.to(tl.float8e4nv)
             low = (q - high.to(tl.float32)).to(tl.float8e4nv)
-        cache = open_cache((keys, block_table), cache_sizes, sequence)
-        for at in tl.range(first, stop, KEYS, num_stages=STAGES):
+        for at in tl.range(first, stop, KEYS, num_stages=1):
+            if EARLY:
+                _fetch_early(cache, at + KEYS, stop, real, LAYOUT, ROWS, KEYS, ARCH)
             entry = at + tl.arange(0, KEYS)
             found = find_entry(cache, entry, real & (entry < stop), LAYOUT, WIDTH, ROWS, 0)
-            if DIRECT:
-                k = tl.load(tiles.tile_pointers(found[0], WIDTH, tl.float8e4nv, ALIGN), found[2][:, None])
-                if MODE == 1:
-                    dots = tl.dot(k, tl.trans(high), tl.dot(k, tl.trans(low)))
-                else:
-                    dots = tl.dot(k.to(tl.float16), tl.trans(q.to(tl.float16)))
+            if IN_E4M3:
+                k, scale = tiles.read_as_e4m3(found, LAYOUT, ALIGN, ARCH)
+                dots = tl.dot(k, tl.trans(high), tl.dot(k, tl.trans(low)))
             else:
-                k = tiles.decode_entries(
-                    tiles.fetch_entries(found, WIDTH, LAYOUT, ALIGN, ARCH),
-                    LAYOUT,
-                    tiles.operand_kind(QUERY, ARCH),
-                    ARCH,
+                k, scale = (
+                    tiles.read_entries(found, WIDTH, LAYOUT, tiles.operand_kind(QUERY, ARCH), ALIGN, ARCH),
+                    1.0,
                 )
                 dots = tiles.product(k, tl.trans(q), None, ARCH)
-            score = tl.sum(tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :], 1)
-            if DIRECT and LAYOUT == job.FP8_SCALED:
-                score *= tl.load(pointer(found[1], tl.float32), found[2])
+            score = (
+                tl.sum((dots + tl.abs(dots)) * weight[None, :], 1) * (scale * 0.5)  # quicker than a maximum
+            )
             place = pointer(out, tl.float32) + token * columns + entry
             tl.store(place, tl.where(found[2], score, float("-inf")), entry < stop)
 
 
-SCORES = Kernel(scores_kernel, lambda constants: constants[-1], overlaps=True)
+SCORES = Kernel(scores_kernel, 128, overlaps=True)

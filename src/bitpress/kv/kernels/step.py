@@ -19,7 +19,6 @@ from bitpress.kv.kernels import entries, pooling
 from bitpress.kv.kernels.pages import find_entry, open_cache
 from bitpress.kv.kernels.pooling import CHANNELS, FOLD, SCAN, load_channels
 
-AHEAD = tl.constexpr(3)  # folds of a long window that are fetched into the cache early
 COPY_DEPTH = tl.constexpr(4)  # vectors that a lane asks for at once
 
 
@@ -94,9 +93,13 @@ def _fold_window(
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
     RING: tl.constexpr,
+    AHEAD: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> Words:
-    """Goes on from the kept sums, to the window's end if it closes now, and keeps those at the new floor."""
+    """Goes on from the kept sums, to the window's end if it closes now, and keeps those at the new floor.
+
+    AHEAD folds are fetched into the cache early.
+    """
     old_sums, new_sums, folded, to_fold = running
     ITEM: tl.constexpr = INPUT % kinds.WIDTHS // 8
     at, end = tl.maximum(entry * RATIO, folded), (entry + 1) * RATIO
@@ -111,7 +114,8 @@ def _fold_window(
     for k in tl.static_range(1, AHEAD):
         _fetch_early(at + k * FOLD, stop, sequence, ITEM, ARCH)
     while at < stop:
-        _fetch_early(at + AHEAD * FOLD, stop, sequence, ITEM, ARCH)
+        if AHEAD:
+            _fetch_early(at + AHEAD * FOLD, stop, sequence, ITEM, ARCH)
         sums = _fold_slots(sums, at, sequence, INPUT, RATIO, WIDTH, RING, ARCH)
         at += FOLD
         if (at == to_fold) & (at < end):
@@ -156,6 +160,7 @@ def step_kernel(
     HADAMARD: tl.constexpr,
     RING: tl.constexpr,
     RAGGED: tl.constexpr,
+    AHEAD: tl.constexpr,
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -180,16 +185,17 @@ def step_kernel(
         b, turn = tl.program_id(0) // turns, tl.program_id(0) % turns
         row = b * each
     slot = tl.load(pointer(slots, tl.int32) + b, b < batch, -1)
-    fault = tl.where(
-        slot >= slot_count, job.BAD_SLOT, tl.where((count < 0) | (row + count > tokens), job.BAD_COUNT, 0)
-    )
+    newest = count - 1 - lane // (TOKEN_BYTES // 128)  # on their way while the marks are read
+    line = kv_score + (row + newest) * token_step + lane % (TOKEN_BYTES // 128) * 128
+    prefetch(line, (newest >= 0) & (row + count <= tokens) & (turn == 0), ARCH)
+    fault = tl.where(_is_twice(slots, batch, slot), job.SLOT_TWICE, 0)
+    fault = tl.where((count < 0) | (row + count > tokens), job.BAD_COUNT, fault)
+    fault = tl.where(slot >= slot_count, job.BAD_SLOT, fault)
     if (slot >= 0) & (fault == 0) & (count > 0):
         marks = pointer(all_marks, tl.int64) + slot.to(tl.int64) * job.MARKS
         start, floor = tl.load(marks + job.LENGTH).to(tl.int32), tl.load(marks + job.FLOOR).to(tl.int32)
         side = tl.load(marks + job.SIDE)
         gains = load_channels(rms_weight + column * 4, None, kinds.F32, ARCH)
-        if turn == 0:
-            fault = tl.where(_is_twice(slots, batch, slot), job.SLOT_TWICE, 0)
         length = start + count
         new_floor = tl.maximum(floor, length - (RING - FOLD + 1))
         ring = rings + slot.to(tl.int64) * (RING * TOKEN_BYTES)
@@ -203,7 +209,7 @@ def step_kernel(
             new_floor & -FOLD,
         )
 
-        entry, stop, failed = start // RATIO, length // RATIO, lane * 0 + fault
+        entry, stop, failed = start // RATIO, length // RATIO, lane * 0
         if RATIO != 4:
             entry, stop = floor // RATIO, tl.maximum(stop, tl.cdiv(running[3], RATIO))
         entry += turn * ENTRIES
@@ -218,7 +224,7 @@ def step_kernel(
                 first = tl.minimum(mine, stop - 1) * 4 - 4
                 sums = _fold_slots(pooling.no_sums(LANES), first, sequence, INPUT, RATIO, WIDTH, RING, ARCH)
             else:
-                sums = _fold_window(entry, closes, running, sequence, INPUT, RATIO, WIDTH, RING, ARCH)
+                sums = _fold_window(entry, closes, running, sequence, INPUT, RATIO, WIDTH, RING, AHEAD, ARCH)
             if closes:
                 eps = as_float(eps_bits.to(tl.uint32))
                 x = entries.transform(pooling.mean(sums), gains, eps, rotation, column, WIDTH, HADAMARD)
@@ -265,5 +271,5 @@ def rollback_kernel(addresses: Words, sizes: Words, ARCH: tl.constexpr) -> None:
         _report(faults, alarm, fault, slot)
 
 
-STEP = Kernel(step_kernel, lambda constants: constants[-1], overlaps=True)
+STEP = Kernel(step_kernel, lambda constants: constants[-1], overlaps=True, registers=128)
 ROLLBACK = Kernel(rollback_kernel, 32, overlaps=True)

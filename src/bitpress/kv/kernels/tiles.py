@@ -10,8 +10,8 @@ import triton.language as tl
 
 from bitpress._core import kinds
 from bitpress._core.access import load
-from bitpress._core.device import Words, pointer
-from bitpress._core.elements import from_float, pack, to_float, unpack, unpack_e4m3
+from bitpress._core.device import Words, look_up, pick_bytes, pointer
+from bitpress._core.elements import as_float, from_float, pack, to_float, unpack, unpack_e4m3
 from bitpress.kv import job
 from bitpress.kv.kernels.pages import data_bytes
 
@@ -92,7 +92,7 @@ def _load_run(address: tl.tensor, exists: tl.tensor, WORDS: tl.constexpr, ALIGN:
 
 
 @triton.jit
-def fetch_entries(
+def _fetch(
     found: Words, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr
 ) -> Words:
     """The words and scale bits of each run of what `find_entry` found, or zeros."""
@@ -130,9 +130,24 @@ def _interleave(parts: Words, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def decode_entries(fetched: Words, LAYOUT: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+def _settle(x: tl.tensor) -> tl.tensor:
+    """An opaque step, or Triton would change the layout for each product first, and decode after that."""
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth
+    )
+
+
+@triton.jit
+def read_entries(
+    found: Words,
+    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    KIND: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
     """A tile of entries by channels, rounded to KIND."""
-    stored, scale = fetched
+    stored, scale = _fetch(found, WIDTH, LAYOUT, ALIGN, ARCH)
     if LAYOUT == job.FP8:
         words = pack(unpack_e4m3(stored, ARCH), KIND, ARCH)
     elif LAYOUT == job.FP8_SCALED or LAYOUT == job.MXFP4 or LAYOUT == job.FLASHMLA:
@@ -155,7 +170,44 @@ def decode_entries(fetched: Words, LAYOUT: tl.constexpr, KIND: tl.constexpr, ARC
         else:
             parts += (word.to(tl.uint16), (word >> 16).to(tl.uint16))
     x = tl.reshape(_interleave(parts, 0, 1), (scale.shape[0], scale.shape[1] * RUN))
-    if KIND != kinds.F32:
-        # An opaque step, or Triton would change the layout for each product first, and decode twice.
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.uint16, False, 2)
-    return x.to(type_of(KIND), bitcast=True)
+    return x if KIND == kinds.F32 else _settle(x).to(type_of(KIND), bitcast=True)
+
+
+@triton.jit
+def _largest_byte(word: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.maximum(word & 255, word >> 8 & 255), tl.maximum(word >> 16 & 255, word >> 24))
+
+
+@triton.jit
+def read_as_e4m3(found: Words, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    """Entries of 128 channels as E4M3, and a scale for each. sm_89 and later.
+
+    MXFP4's codes are exact in it while their group's scale is within 2^14 of the entry's largest.
+    """
+    data, scales, exists = found
+    if LAYOUT == job.MXFP4:
+        group, scale_bytes = tl.arange(0, 4)[None, :], tl.load(pointer(scales, tl.uint32), exists, 0)
+        words = _load_run(data[:, None] + group * 16, exists[:, None] & (group >= 0), 4, ALIGN)
+        below = _largest_byte(scale_bytes)[:, None] - (
+            scale_bytes[:, None] >> (group * 8).to(tl.uint32) & 255
+        )
+        unit = as_float((133 - tl.minimum(below, 133)) << 23)
+        sizes: Words = ()
+        for code in tl.static_range(8):
+            sizes += (unit * to_float(tl.full(unit.shape, code, tl.uint32), 0, kinds.E2M1),)
+        table = pack(sizes, kinds.E4M3, ARCH)
+        parts: Words = ()
+        for k in tl.static_range(8):
+            codes = (words[k // 2] & 0x77777777) >> (k % 2 * 16)
+            signs = pick_bytes(words[k // 2] << 4, words[k // 2], 0x7362 if k % 2 else 0x5140, ARCH)
+            word = look_up(table[0], table[1], codes) | signs & 0x80808080
+            for byte in tl.static_range(4):
+                parts += ((word >> (8 * byte)).to(tl.uint8),)
+        x = _settle(tl.reshape(_interleave(parts, 0, 1), (data.shape[0], 128))).to(
+            tl.float8e4nv, bitcast=True
+        )
+        scale = to_float(_largest_byte(scale_bytes), 0, kinds.E8M0) * 2.0**-6
+    else:
+        x = tl.load(tile_pointers(data, 128, tl.float8e4nv, ALIGN), exists[:, None])
+        scale = tl.load(pointer(scales, tl.float32), exists) if LAYOUT == job.FP8_SCALED else 1.0
+    return x, scale

@@ -23,7 +23,7 @@ def hadamard(x: torch.Tensor) -> torch.Tensor:
     for stage in range(width.bit_length() - 1):
         low, high = y.unflatten(-1, (width >> stage + 1, 2, 1 << stage)).unbind(-2)
         y = torch.stack([low + high, low - high], -2).flatten(-3)
-    return (y * width**-0.5).to(x.dtype)
+    return y.mul(width**-0.5).to(x.dtype)
 
 
 def transform(
@@ -85,11 +85,13 @@ def encode(x: torch.Tensor, layout: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _scaled(x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (x.unflatten(1, (scales.shape[1], -1)) * scales.float()[..., None]).flatten(1)
+    return torch.mul(x.unflatten(1, (scales.shape[1], -1)), scales.float()[..., None]).flatten(1)
 
 
 def _from_e4m3(data: torch.Tensor) -> torch.Tensor:
-    values = torch.arange(256, dtype=torch.uint8, device=data.device).view(torch.float8_e4m3fn).float()
+    values: torch.Tensor = (
+        torch.arange(256, dtype=torch.uint8, device=data.device).view(torch.float8_e4m3fn).float()
+    )
     return values.index_select(0, data.flatten().int()).view(data.shape)  # quicker than a cast on a CPU
 
 

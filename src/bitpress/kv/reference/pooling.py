@@ -23,6 +23,10 @@ def sums(values: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     return torch.stack([top.squeeze(-2), shares.sum(-2), shares.mul_(values).sum(-2)])
 
 
+def mean(sums: torch.Tensor) -> torch.Tensor:
+    return sums[2] / sums[1]
+
+
 def pool(values: torch.Tensor, gates: torch.Tensor, entry: int, ratio: int) -> torch.Tensor:
     """Entries from `entry` on. The rows are whole windows, from `first_needed` or 0 on."""
     width = values.shape[1] // 2
@@ -32,5 +36,4 @@ def pool(values: torch.Tensor, gates: torch.Tensor, entry: int, ratio: int) -> t
             values = torch.nn.functional.pad(values, (0, 0, 0, 0, 1, 0))
             gates = torch.nn.functional.pad(gates, (0, 0, 0, 0, 1, 0), value=-torch.inf)
         values, gates = (torch.cat([x[:-1, :, :width], x[1:, :, width:]], 1) for x in (values, gates))
-    _, weights, totals = sums(values, gates)
-    return totals / weights
+    return mean(sums(values, gates))

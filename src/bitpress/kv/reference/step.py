@@ -39,8 +39,7 @@ class _Sequence:
     def pool(self, entry: int, stop: int) -> torch.Tensor:
         if self.ratio == 4:
             return pooling.pool(*self._between(max(pooling.first_needed(entry, 4), 0), stop * 4), entry, 4)
-        _, weights, totals = torch.stack([self._sums_to((e + 1) * self.ratio) for e in range(entry, stop)], 1)
-        return totals / weights
+        return torch.stack([pooling.mean(self._sums_to((e + 1) * self.ratio)) for e in range(entry, stop)])
 
     def commit(self) -> None:
         floor = max(self.floor, self.length - (len(self.ring) - job.FOLD + 1))
