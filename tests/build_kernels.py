@@ -81,7 +81,7 @@ def select(arch):
     bp.topk(torch.empty(1, 1000).half(), 64, sorted=False)
     bp.topk(torch.empty(1, 1000), 8)
     if arch in ("sm_90", "sm_100"):
-        backend.hardware = lambda _: backend.Hardware(132, 227 << 10, True)
+        backend.hardware = lambda _: backend.Hardware(132, 227 << 10, 90)
         bp.topk_indices(torch.empty(64, 131072), 50)
     return launched
 
@@ -96,7 +96,7 @@ def kv(arch):
 
     launched = _record_launches()
     backend.hardware = lambda _: backend.Hardware(
-        132, {"gfx942": 0, "sm_80": 163 << 10}.get(arch, 227 << 10), arch in ("sm_90", "sm_100")
+        132, {"gfx942": 0, "sm_80": 163 << 10}.get(arch, 227 << 10), int(arch[3:]) if "_" in arch else 0
     )
     for ratio, width, format in [(4, 512, "fp8"), (128, 512, "flashmla"), (4, 128, "mxfp4")]:
         weights, cache = layer_weights(ratio, width, 8), kv.PagedCache.zeros(4, format, width, 64)

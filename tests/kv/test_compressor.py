@@ -108,10 +108,11 @@ def test_padding_is_passed_over(device):
 @pytest.mark.parametrize(
     ("slots", "counts", "blocks", "message"),
     [
-        ([2], [4], 9, "slot 2 does not exist"),
-        ([0, 0], [1, 1], 9, "slot 0 was named twice"),
-        ([0], [-1], 9, "negative count"),
-        ([0], [41], 9, "more tokens than kv_score has"),
+        ([2], [4], 9, "not below max_sequences"),
+        ([0, 0], [1, 1], 9, "slot 0: it was named twice"),
+        ([0], [-1], 9, "count is negative"),
+        ([0], [41], 9, "past the rows of kv_score"),
+        ([-1, -1], [999, 999], 9, "a slot: its count"),
         ([0], [30], 1, "no page"),
         ([0], [40], 9, "past the end of cos_sin_table"),
     ],
@@ -125,6 +126,41 @@ def test_a_fault_on_the_device_is_raised_and_loses_nothing(slots, counts, blocks
         run.compressor.check()
     run.add({0: 18})
     run.verify()
+
+
+def test_faulty_sequences_stop_until_all_are_reported_and_the_others_go_on(device, monkeypatch):
+    run, tokens = Sequences(4, 128, 3, 8, device, draft_tokens=1), random_tokens(12, 4, 128)
+    with monkeypatch.context() as late:  # as when the GPU is behind
+        late.setattr(kv.Compressor, "_listen", lambda _: None)
+        run.compressor(tokens.to(device), [0, 1, 2], run.table - int32([[99], [99], [0]], device))
+        run.compressor(tokens.to(device), [0, 1, 2], run.table)
+        run.compressor.rollback([0, 2], [1, 1])
+    with pytest.raises(ValueError, match=r"slot 0: .* no page .*; slot 1: .* no page"):
+        run.compressor.check()
+    run.seen[2] = torch.cat([tokens[8:], tokens[8:11]])
+    run.add({0: 4})
+    run.verify()
+
+
+def test_a_call_that_raises_an_earlier_fault_has_done_its_work():
+    run = Sequences(4, 128, 2, 8, torch.device("cpu"))
+    run.add({0: 3, 1: 3})
+    torch.compile(run.compressor.rollback, backend="eager", fullgraph=True)(int32([0]), int32([1]))
+    with pytest.raises(ValueError, match="slot 0: it was rolled back"):
+        run.compressor.free(slot for slot in [1])
+    assert run.compressor.lengths().tolist() == [3, 0]
+
+
+def test_autocast_changes_nothing():
+    run = Sequences(4, 128, 1, 8, torch.device("cpu"), dtype=torch.float16)
+    new = random_tokens(8, 4, 128, torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        for chunk in new.split(5):
+            run.compressor(chunk, [0], run.table)
+        scores = kv.index_scores(torch.ones(1, 1, 128), torch.ones(1, 1), run.cache, run.table, int32([2]))
+    run.seen = [new]
+    run.verify()
+    torch.testing.assert_close(scores[0, :2], run.cache.read(run.table[0], 2).sum(1).relu() / 128**0.5)
 
 
 def test_a_rollback_past_the_drafts_is_refused(device):
@@ -190,6 +226,8 @@ def test_parameters_that_require_grad_and_inference_mode():
         ),
         (lambda c, x, table: kv.PagedCache(x, "fp4", 128, 1), "format must be one of"),
         (lambda c, x, table: kv.PagedCache(x, "fp8", 128, 64), "pages of 8192 contiguous bytes"),
+        (lambda c, x, table: kv.PagedCache(x, "fp8", 128, 4), "pass a view without the padding"),
+        (lambda c, x, table: c.free(0), "slots must be a list of integers"),
         (lambda c, x, table: c.cache.read(table[0], 99), "entry 4 has no page"),
     ],
 )

@@ -94,7 +94,7 @@ def test_a_fault_surfaces_in_a_later_call_and_only_in_its_own_compressor():
         run.compressor.rollback(int32([0], CUDA), int32([1], CUDA))
         torch.cuda.synchronize()
         other.add({0: 4})
-        run.compressor.lengths()
+        run.compressor.free([0])
     other.verify()
 
 
@@ -238,7 +238,7 @@ def test_two_streams_at_once():
         for run, stream, chunk in zip(
             runs,
             streams,
-            [tokens.chunk(20)[turn], tokens.tensor_split(range(300, 6000, 300))[turn]],
+            [tokens.chunk(20)[turn], tokens.tensor_split([*range(300, 6000, 300)])[turn]],
             strict=True,
         ):
             with torch.cuda.stream(stream):

@@ -13,7 +13,7 @@ def uses_triton(device: torch.device) -> bool:
 class Hardware(NamedTuple):
     processors: int  # 0 before Ampere
     shared_bytes: int  # that a program may ask for; 0 without inline PTX
-    has_clusters: bool = False
+    capability: int = 0  # as in 90; 0 where it is not CUDA's
 
 
 @cache
@@ -25,4 +25,6 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(0, 0)
     if torch.version.hip:
         return Hardware(facts.multi_processor_count, 0)
-    return Hardware(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+    return Hardware(
+        facts.multi_processor_count, facts.shared_memory_per_block_optin, 10 * facts.major + facts.minor
+    )

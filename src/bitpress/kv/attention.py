@@ -102,7 +102,11 @@ def _tiles(tokens: int, heads: int, rows: int, wide: bool, machine: backend.Hard
         band, keys, lanes = (16, 16, 256) if wide else (16, 32, 128)
     else:
         band = (
-            16 if tokens * heads <= 128 or heads <= 16 else 64 if heads > 32 and machine.has_clusters else 32
+            16
+            if tokens * heads <= 128 or heads <= 16
+            else 64
+            if heads > 32 and machine.capability >= 90
+            else 32
         )
         keys, lanes = 64, 256
     splits = min(machine.processors // max(tokens * -(-heads // band), 1), -(-rows // keys), _MOST_SPLITS)
@@ -169,7 +173,7 @@ def _plan(
     join = bind(
         device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], 1 << (splits - 1).bit_length())
     )
-    new_scratch = allocator((tokens, heads, splits, _WIDTH * q[1].itemsize + 16), torch.uint8, device)
+    new_scratch = allocator((tokens, heads, splits, _WIDTH * q[1].itemsize + 32), torch.uint8, device)
 
     def start(addresses: tuple[int, ...]) -> None:
         scratch = new_scratch()

@@ -8,7 +8,7 @@ import torch
 from bitpress._core import kinds
 from bitpress._core.checks import Device, check_tensor
 from bitpress.kv import job
-from bitpress.kv.arguments import facts, written
+from bitpress.kv.arguments import ANY, INT32, expect, facts, written
 from bitpress.kv.geometry import measure, page_bytes
 from bitpress.kv.reference import pages
 
@@ -41,6 +41,18 @@ class PagedCache:
         self.data, self.format, self.layout = written(data, "data"), format, _layout(format)
         self.head_dim, self.tokens_per_block = operator.index(head_dim), operator.index(tokens_per_block)
         self._geometry = measure(facts(data), "data", self.layout, self.head_dim, self.tokens_per_block)
+        used = page_bytes(self.layout, self.head_dim, self.tokens_per_block)[0]
+        # The scatter op takes any contiguous tensor for pages without gaps, except in FlashMLA's layout.
+        if (
+            data.dim() > 1
+            and data.is_contiguous()
+            and data.nbytes != used * len(data)
+            and format != "flashmla"
+        ):
+            raise ValueError(
+                f"data must have pages of {used} bytes for this format and size, got {data.dtype} of shape"
+                f" {tuple(data.shape)}; if they are padded, pass a view without the padding"
+            )
 
     @classmethod
     def zeros(
@@ -61,10 +73,11 @@ class PagedCache:
         return 0 if self.format in ("bf16", "fp16", "fp32") else self.layout
 
     def read(self, blocks: torch.Tensor, count: int) -> torch.Tensor:
-        """The first `count` entries of the sequence with this row of a block table, in float32."""
+        """The first `count` entries of the sequence with this row of a block table, in float32. Waits."""
         check_tensor(blocks, "blocks")
-        if blocks.dim() != 1:
-            raise ValueError(f"blocks must be one row of a block table, got shape {tuple(blocks.shape)}")
+        expect(facts(blocks), "blocks", blocks.device, (ANY,), INT32)
+        if count < 0:
+            raise ValueError(f"count must not be negative, got {count}")
         entries = torch.arange(count, device=self.data.device)
         values, exists = pages.read(self.data, self._geometry, blocks.to(entries.device), entries)
         if not exists.all():

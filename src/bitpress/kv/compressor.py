@@ -1,14 +1,14 @@
 """`Compressor`, which owns the state that the three ops leave to their caller."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from bitpress._core.checks import float_kind
 from bitpress._core.graphs import needs_operator, refuse_capture
 from bitpress.kv import job, step
-from bitpress.kv.arguments import ANY, check_sizes, dense, expect, facts
+from bitpress.kv.arguments import ANY, FP32, check_sizes, dense, expect, facts
 from bitpress.kv.cache import PagedCache, check_cache
 from bitpress.kv.scatter import check_rotation
 from bitpress.kv.state import Snapshot, State
@@ -17,13 +17,19 @@ Integers = torch.Tensor | Sequence[int]
 
 _MOST_DRAFTS = 4096
 _FAULTS = {
-    job.BAD_SLOT: "does not exist",
-    job.SLOT_TWICE: "was named twice in one batch",
-    job.BAD_COUNT: "was given a negative count, or more tokens than kv_score has",
-    job.NO_PAGE: "closed a window for whose entry the block table has no page",
-    job.NO_POSITION: "closed a window past the end of cos_sin_table",
-    job.TOO_FAR_BACK: "was rolled back by more than draft_tokens, or than its length",
+    job.BAD_SLOT: "it is not below max_sequences",
+    job.SLOT_TWICE: "it was named twice in one batch",
+    job.BAD_COUNT: "its count is negative, or reaches past the rows of kv_score",
+    job.NO_PAGE: "the block table has no page for a new entry",
+    job.NO_POSITION: "a new entry lies past the end of cos_sin_table",
+    job.TOO_FAR_BACK: "it was rolled back by more than draft_tokens, or than its length",
 }
+
+
+def _listed(numbers: Integers, name: str) -> torch.Tensor | list[int]:
+    if not isinstance(numbers, Iterable):
+        raise TypeError(f"{name} must be a list of integers or an int32 tensor, got {type(numbers).__name__}")
+    return numbers if isinstance(numbers, torch.Tensor) else [operator.index(number) for number in numbers]
 
 
 class Compressor:
@@ -34,7 +40,8 @@ class Compressor:
     and its last `draft_tokens` tokens can be rolled back. `dtype` is that of `kv_score`.
 
     Nothing waits for the device unless it says so. What only the device can find wrong, such as a missing
-    page, leaves that sequence as it was, and raises ValueError from `check` or from a later call.
+    page, stops that sequence where it is until `check`, or a later call that has done its own work, raises
+    ValueError. `ape` and `rms_weight` are copied; `cos_sin_table` is used in place.
     """
 
     def __init__(
@@ -60,7 +67,7 @@ class Compressor:
         expect(facts(ape), "ape", device, (ANY, ANY))
         expect(facts(ape), "ape", device, (ANY, check_sizes(len(ape), width)))
         expect(facts(gains), "rms_weight", device, (width,))
-        expect(facts(table), "cos_sin_table", device, (ANY, 2, ANY))
+        expect(facts(table), "cos_sin_table", device, (ANY, 2, ANY), FP32)
         check_rotation(cache.layout, width, 2 * table.shape[2], hadamard)
         float_kind(dtype, "dtype")
         self.max_sequences, self.draft_tokens = operator.index(max_sequences), operator.index(draft_tokens)
@@ -70,11 +77,13 @@ class Compressor:
                 f" got {max_sequences} and {draft_tokens}"
             )
         self.cache, self.ratio = cache, len(ape)
-        self._weights = tuple(x.detach().float() for x in (ape, gains, table))
+        self._weights = *(x.detach().to(torch.float32, copy=True) for x in (ape, gains)), table.detach()
         self._settings = cache.layout, width, cache.tokens_per_block, float(rms_eps), bool(hadamard)
         self._state = State.zeros(max_sequences, self.ratio, width, draft_tokens, dtype, device)
         with torch.inference_mode(False):
-            self._faults = torch.zeros(1, dtype=torch.int64, device=device)
+            self._faults = torch.zeros(
+                max_sequences + 1, dtype=torch.int32, device=device
+            )  # the last is for no slot
         self._rings_heard = step.alarm(cache.data.is_cuda).rings()
 
     @property
@@ -94,8 +103,8 @@ class Compressor:
         Without `counts`, all have equal shares. Row b of `block_table` names the cache pages of sequence b.
         A negative slot is padding: its rows are passed over.
         """
-        self._listen()
-        if not isinstance(counts, torch.Tensor | None) and sum(counts) != len(kv_score):
+        counts = None if counts is None else _listed(counts, "counts")
+        if isinstance(counts, list) and sum(counts) != len(kv_score):
             raise ValueError(f"counts add up to {sum(counts)}, but kv_score has {len(kv_score)} rows")
         batch = kv_score, self._slots(slots), self._counts(counts), block_table
         own = *self._weights, *self._state, self._faults, self.cache.data
@@ -117,24 +126,26 @@ class Compressor:
 
     def lengths(self) -> torch.Tensor:
         """Each slot's tokens, as int32 on the device."""
-        self._listen()
         return self._state.marks[:, job.LENGTH].int()
 
     def snapshot(self, slot: int) -> Snapshot:
-        self._listen()
         return self._state.save(self._slot(slot))
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
         """Continues a sequence, in any slot of any Compressor of the same sizes, from a snapshot."""
-        self._listen()
         self._state.load(self._slot(slot), snapshot)
 
     def check(self) -> None:
-        """Waits for the device, and raises ValueError if it has found a fault since the last one raised."""
-        slot, fault = divmod(int(self._faults), 8)
-        if fault:
+        """Waits for the device, and raises ValueError for the faults that have not been raised yet."""
+        if found := [(slot, fault) for slot, fault in enumerate(self._faults.tolist()) if fault]:
             self._faults.zero_()
-            raise ValueError(f"slot {slot} {_FAULTS[fault]}, so its sequence was left as it was")
+            named = (
+                f"{f'slot {slot}' if slot < self.max_sequences else 'a slot'}: {_FAULTS[fault]}"
+                for slot, fault in found
+            )
+            raise ValueError(
+                f"sequences were stopped at the length they had, and all others went on. {'; '.join(named)}"
+            )
 
     def _listen(self) -> None:
         if needs_operator():
@@ -148,7 +159,6 @@ class Compressor:
             self.check()
 
     def _drop(self, slots: Integers, counts: Integers | None) -> None:
-        self._listen()
         run = step.rollback_op if needs_operator() else step.rollback
         run(self._slots(slots), self._counts(counts), self._state.marks, self._faults)
         self._listen()
@@ -159,6 +169,7 @@ class Compressor:
         return int(slot)
 
     def _slots(self, slots: Integers) -> torch.Tensor:
+        slots = _listed(slots, "slots")
         if isinstance(slots, torch.Tensor):
             return slots
         real = [self._slot(slot) for slot in slots if slot >= 0]
@@ -167,9 +178,10 @@ class Compressor:
         return self._to_device(slots)
 
     def _counts(self, counts: Integers | None) -> torch.Tensor | None:
+        counts = None if counts is None else _listed(counts, "counts")
         if isinstance(counts, torch.Tensor | None):
             return counts
-        if any(operator.index(count) < 0 for count in counts):
+        if any(count < 0 for count in counts):
             raise ValueError(f"counts must not be negative, got {list(counts)}")
         return self._to_device(counts)
 

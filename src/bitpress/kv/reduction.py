@@ -123,7 +123,11 @@ def _teams(ratio: int, width: int, windows: int, next_n: int | None) -> tuple[in
     """A program's teams, and the channels of each, for about so many windows. Tuned on an H100."""
     if ratio == 4:
         return (1, 128) if next_n and width == 512 else (2 if next_n == 1 else 4, 128)
-    return (16, 32) if windows * width <= 1 << 13 else (4, 128)
+    return (
+        (16, 32)
+        if windows * width <= 1 << 13
+        else (2 if next_n == 1 and windows * width >= 1 << 17 else 4, 128)
+    )
 
 
 @lru_cache(1024, typed=True)

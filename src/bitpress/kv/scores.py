@@ -7,6 +7,7 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, check_tensor
 from bitpress._core.graphs import needs_operator, register
+from bitpress.kv import job
 from bitpress.kv.arguments import (
     ANY,
     INT32,
@@ -25,8 +26,7 @@ from bitpress.kv.reference import attention as reference
 
 Tensor = torch.Tensor
 _WIDTH, _MOST_HEADS = 128, 128
-# Tuned on an H100.
-_MODE, _KEYS, _PROGRAMS_EACH = 1, 128, 8
+_PROGRAMS_EACH = 8  # on a processor. Tuned on an H100
 
 
 def index_scores(
@@ -117,13 +117,14 @@ def _plan(
         return geometry, None
 
     machine = backend.hardware(device)
-    narrow = q[1] != torch.float32 and layout != kinds.F32 and machine.shared_bytes
-    tile = _KEYS if narrow and heads <= 64 else 64
+    in_e4m3 = (
+        machine.capability >= 89 and q[1] != torch.float32 and layout in (job.FP8, job.FP8_SCALED, job.MXFP4)
+    )
+    tile = 128 if in_e4m3 and heads <= 64 else 16 if q[1] == torch.float32 and machine.capability else 64
     wanted = -(-_PROGRAMS_EACH * machine.processors // max(tokens, 1))  # programs for a token
     span = max(-(-columns // (max(wanted, 1) * tile)), 1) * tile
     sizes = tokens, heads, table[2][0], columns, span, kinds.float_bits(scale)
     padded = max(1 << (heads - 1).bit_length(), 16)
-    mode = _MODE
     constants = (
         FLOATS[q[1]],
         FLOATS[weights[1]],
@@ -131,7 +132,7 @@ def _plan(
         page_rows,
         geometry.align,
         padded,
-        mode,
+        in_e4m3,
         tile,
     )
     programs = tokens * -(-columns // span)

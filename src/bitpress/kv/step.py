@@ -15,8 +15,7 @@ from bitpress.kv.geometry import Geometry, measure
 from bitpress.kv.reference import step as reference
 
 Tensor = torch.Tensor
-_AHEAD = 1
-_FEW = 4
+_MOST_FETCHED = 1 << 24  # values; in larger calls, what is fetched early leaves the cache unused
 _TASKS_EACH = 4  # on a processor, beyond which a task takes more entries instead. Tuned on an H100
 
 
@@ -87,7 +86,7 @@ def _plan(
         return geometry, None
 
     each = tokens // max(batch, 1)
-    lanes = 128 if ratio == 4 and each > _FEW else width // job.CHANNELS
+    lanes = 128 if ratio == 4 and each > 4 else width // job.CHANNELS
     span, most = (
         lanes * job.CHANNELS // width * ratio,
         _TASKS_EACH * max(backend.hardware(device).processors, 1),
@@ -96,6 +95,7 @@ def _plan(
         span *= 2
     shares = span.bit_length() - 1 if counts else -(-each // span)
     programs = 0 if not batch else batch + tokens // span if counts else batch * shares
+    ahead = 2 if ratio != 4 and tokens * width <= _MOST_FETCHED else 0
     token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
     sizes = batch, tokens, token_step, kinds.float_bits(eps), positions, slot_count, shares, each
     constants = (
@@ -108,7 +108,7 @@ def _plan(
         mix,
         ring_rows,
         bool(counts),
-        _AHEAD,
+        ahead,
         lanes,
     )
     return geometry, bind(device, "step.STEP", programs, (sizes, geometry.sizes(table)), constants)

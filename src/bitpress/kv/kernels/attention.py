@@ -12,10 +12,10 @@ from bitpress._core.access import load, prefetch
 from bitpress._core.device import Words, let_next_start, opaque, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, as_float
 from bitpress._core.launch import Kernel
-from bitpress._core.numbers import load_number
+from bitpress._core.numbers import load_number, store_values
 from bitpress.kv.kernels import tiles
 from bitpress.kv.kernels.pages import data_bytes, find_entry, find_sequence, open_cache
-from bitpress.kv.kernels.pooling import LOG2_E, finite
+from bitpress.kv.kernels.pooling import CHANNELS, LOG2_E, finite, load_channels, no_sums
 
 WIDTH = tl.constexpr(512)
 
@@ -157,7 +157,7 @@ def attention_kernel(
     head = opaque(band, ARCH) + tl.arange(0, HEADS)  # or the addresses of q would be held until here
     total *= (1 / tl.where(weight == 0, 1.0, weight))[:, None]
     if SPLIT:
-        results = scratch + ((token * heads + head) * splits + split) * (WIDTH * ITEM + 16)
+        results = scratch + ((token * heads + head) * splits + split) * (WIDTH * ITEM + 32)
         tl.store(pointer(results + WIDTH * ITEM, tl.float32), top + tl.log2(weight), head < heads)
     else:
         results = out + (token * heads + head) * (WIDTH * ITEM)
@@ -168,19 +168,37 @@ def attention_kernel(
 def join_kernel(
     addresses: Words, sizes: Words, QUERY: tl.constexpr, SPLITS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    """A program takes a head. Each split has left a result and, in 16 more bytes, its weight's log."""
+    """A program takes a head. Each split has left a result and, in 32 more bytes, its weight's log."""
     out, scratch = addresses
     BYTES: tl.constexpr = WIDTH * (QUERY % kinds.WIDTHS) // 8
-    head, split, splits = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), sizes[0]
-    rows = scratch + (head * splits + split) * (BYTES + 16)
+    head, splits = tl.program_id(0).to(tl.int64), sizes[0]
+    rows, channel = (
+        scratch + head * splits * (BYTES + 32),
+        tl.arange(0, WIDTH // CHANNELS) * (CHANNELS * BYTES // WIDTH),
+    )
     wait_for_previous(ARCH)
-    let_next_start(ARCH)
-    results = tiles.load_rows(rows, split < splits, WIDTH, QUERY, ARCH).to(tl.float32)
-    logs = tl.load(pointer(rows + BYTES, tl.float32), split < splits, float("-inf"))
-    weights = tl.exp2(logs - finite(tl.max(logs, 0)))
-    x = tl.sum(results * weights[:, None], 0, keep_dims=True) / tl.maximum(tl.sum(weights, 0), 1.0)
-    row = out + head * BYTES + tl.zeros((1,), tl.int64)
-    tiles.store_rows(row, x, row != 0, QUERY, ARCH)
+    let_next_start(ARCH)  # JOIN
+    results: Words = ()
+    top = tl.full(channel.shape, float("-inf"), tl.float32)
+    for split in tl.static_range(SPLITS):
+        row = rows + tl.minimum(split, splits - 1) * (BYTES + 32)
+        log = load_number(row + BYTES, channel * 0, None, kinds.F32, ARCH)
+        results += ((load_channels(row + channel, None, QUERY, ARCH), log),)
+    for split in tl.static_range(SPLITS):
+        top = tl.maximum(top, results[split][1])
+    _, weights, totals = no_sums(channel.shape[0])
+    for split in tl.static_range(SPLITS):
+        x, weight = results[split][0], tl.where(split < splits, tl.exp2(results[split][1] - finite(top)), 0.0)
+        totals = (
+            totals[0] + weight * x[0],
+            totals[1] + weight * x[1],
+            totals[2] + weight * x[2],
+            totals[3] + weight * x[3],
+        )
+        weights = (weights[0] + weight,) + weights[1:]
+    shrink = 1 / tl.maximum(weights[0], 1.0)
+    x = (totals[0] * shrink, totals[1] * shrink, totals[2] * shrink, totals[3] * shrink)
+    store_values(out + head * BYTES + channel, x, channel >= 0, QUERY, ARCH)
 
 
 ATTENTION = Kernel(
@@ -189,8 +207,4 @@ ATTENTION = Kernel(
     overlaps=True,
     shared=lambda constants: _room(*constants[-3:]),
 )
-JOIN = Kernel(
-    join_kernel,
-    lambda constants: 64 if constants[1] <= 4 else 128 if constants[1] <= 8 else 256,
-    overlaps=True,
-)
+JOIN = Kernel(join_kernel, 128, overlaps=True)

@@ -13,8 +13,9 @@ from bitpress._core import kinds
 from bitpress._core.access import load_over, store_words
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, pack, unpack
-from bitpress._core.launch import Kernel
+from bitpress._core.launch import Constants, Kernel
 from bitpress._core.numbers import store_values
+from bitpress.kv import job
 from bitpress.kv.kernels import pooling
 from bitpress.kv.kernels.pages import find_page, open_cache
 from bitpress.kv.kernels.pooling import CHANNELS, FOLD, LOG2_E, choose, load_channels
@@ -235,6 +236,15 @@ def reduction_kernel(
         task += tl.num_programs(0) // CHUNKS
 
 
-REDUCTION = Kernel(
-    reduction_kernel, lambda constants: constants[-2] * constants[-1] // 4, overlaps=True, registers=128
-)
+def _lanes(constants: Constants) -> int:
+    *_, groups, columns = constants
+    return groups * columns // job.CHANNELS
+
+
+def _registers(constants: Constants) -> int:
+    """Decoding wide heads gains from a fourth program on each processor. Tuned on an H100."""
+    *_, width, _, decode, _, _, _ = constants
+    return 128 if decode and width == 512 else 168
+
+
+REDUCTION = Kernel(reduction_kernel, _lanes, overlaps=True, registers=_registers)

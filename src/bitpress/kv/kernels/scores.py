@@ -13,29 +13,10 @@ from bitpress._core.device import Words, let_next_start, pointer, wait_for_previ
 from bitpress._core.elements import as_bits, as_float
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number
-from bitpress.kv import job
 from bitpress.kv.kernels import tiles
 from bitpress.kv.kernels.pages import find_entry, find_sequence, open_cache, scale_bytes
 
 WIDTH = tl.constexpr(128)
-
-
-@triton.jit
-def _fetch_early(
-    cache: Words,
-    at: tl.tensor,
-    stop: tl.tensor,
-    real: tl.tensor,
-    LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    if ARCH > 0:
-        entry = at + tl.arange(0, KEYS)
-        data, scales, exists = find_entry(cache, entry, real & (entry < stop), LAYOUT, WIDTH, ROWS, ARCH)
-        prefetch(data, exists, ARCH)
-        prefetch(scales, exists & (scale_bytes(LAYOUT, WIDTH) > 0), ARCH)
 
 
 @triton.jit
@@ -49,13 +30,12 @@ def scores_kernel(
     ROWS: tl.constexpr,
     ALIGN: tl.constexpr,
     HEADS: tl.constexpr,
-    EARLY: tl.constexpr,
+    IN_E4M3: tl.constexpr,
     KEYS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     queries, weights, lengths, sequences, keys, block_table, out = addresses
     tokens, heads, batch, columns, span, scale_bits = sizes
-    IN_E4M3: tl.constexpr = ARCH >= 89 and QUERY != kinds.F32 and LAYOUT <= job.MXFP4
     # Tokens vary fastest, so that those of one sequence find its keys in the cache.
     token, first = (tl.program_id(0) % tokens), (tl.program_id(0) // tokens * span).to(tl.int32)
     wait_for_previous(ARCH)
@@ -72,7 +52,11 @@ def scores_kernel(
             scale_bits.to(tl.uint32)
         )
         cache = open_cache((keys, block_table), cache_sizes, sequence)
-        _fetch_early(cache, first, stop, real, LAYOUT, ROWS, KEYS, ARCH)
+        if ARCH > 0:  # the first keys are on their way while the query is prepared
+            early = first + tl.arange(0, KEYS)
+            data, scales, exists = find_entry(cache, early, real & (early < stop), LAYOUT, WIDTH, ROWS, ARCH)
+            prefetch(data, exists, ARCH)
+            prefetch(scales, exists & (scale_bytes(LAYOUT, WIDTH) > 0), ARCH)
         if IN_E4M3:  # a power of two brings each head into its range, where two terms hold bf16's eight bits
             q = q.to(tl.float32)
             power = tl.minimum(tl.maximum(as_bits(tl.max(tl.abs(q), 1)) >> 23, 8), 254) - 7
@@ -80,24 +64,19 @@ def scores_kernel(
             high = q.to(tl.float8e4nv)
             low = (q - high.to(tl.float32)).to(tl.float8e4nv)
         for at in tl.range(first, stop, KEYS, num_stages=1):
-            if EARLY:
-                _fetch_early(cache, at + KEYS, stop, real, LAYOUT, ROWS, KEYS, ARCH)
             entry = at + tl.arange(0, KEYS)
             found = find_entry(cache, entry, real & (entry < stop), LAYOUT, WIDTH, ROWS, 0)
             if IN_E4M3:
                 k, scale = tiles.read_as_e4m3(found, LAYOUT, ALIGN, ARCH)
                 dots = tl.dot(k, tl.trans(high), tl.dot(k, tl.trans(low)))
+                twice_relu = dots + tl.abs(dots)  # quicker than a maximum, and these are never infinite
             else:
-                k, scale = (
-                    tiles.read_entries(found, WIDTH, LAYOUT, tiles.operand_kind(QUERY, ARCH), ALIGN, ARCH),
-                    1.0,
-                )
+                k = tiles.read_entries(found, WIDTH, LAYOUT, tiles.operand_kind(QUERY, ARCH), ALIGN, ARCH)
                 dots = tiles.product(k, tl.trans(q), None, ARCH)
-            score = (
-                tl.sum((dots + tl.abs(dots)) * weight[None, :], 1) * (scale * 0.5)  # quicker than a maximum
-            )
+                twice_relu, scale = tl.where(dots < 0, 0.0, dots * 2), 1.0
+            score = tl.sum(twice_relu * weight[None, :], 1) * (scale * 0.5)
             place = pointer(out, tl.float32) + token * columns + entry
             tl.store(place, tl.where(found[2], score, float("-inf")), entry < stop)
 
 
-SCORES = Kernel(scores_kernel, 128, overlaps=True)
+SCORES = Kernel(scores_kernel, 128, overlaps=True, registers=lambda constants: 128 if constants[-2] else 0)

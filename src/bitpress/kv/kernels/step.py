@@ -2,7 +2,7 @@
 
 A sequence's tasks take turns at its entries, and change nothing that another one reads: new sums go to
 the other side. The last to finish copies the newest tokens to the ring and moves the marks, unless one
-of them found a fault.
+of them found a fault or the slot has one that is yet to be raised.
 """
 
 import triton
@@ -23,8 +23,11 @@ COPY_DEPTH = tl.constexpr(4)  # vectors that a lane asks for at once
 
 
 @triton.jit
-def _report(faults: tl.tensor, alarm: tl.tensor, fault: tl.tensor, slot: tl.tensor) -> None:
-    tl.store(pointer(faults + fault * 0, tl.int64), slot.to(tl.int64) * 8 + fault, fault != 0)
+def _report(
+    faults: tl.tensor, alarm: tl.tensor, fault: tl.tensor, slot: tl.tensor, slot_count: tl.tensor
+) -> None:
+    place = tl.where((slot < 0) | (slot > slot_count), slot_count, slot)
+    tl.store(pointer(faults, tl.int32) + place, fault, fault != 0)
     tl.store(pointer(alarm + fault * 0, tl.int32), 1, fault != 0)
 
 
@@ -188,13 +191,13 @@ def step_kernel(
     newest = count - 1 - lane // (TOKEN_BYTES // 128)  # on their way while the marks are read
     line = kv_score + (row + newest) * token_step + lane % (TOKEN_BYTES // 128) * 128
     prefetch(line, (newest >= 0) & (row + count <= tokens) & (turn == 0), ARCH)
-    fault = tl.where(_is_twice(slots, batch, slot), job.SLOT_TWICE, 0)
-    fault = tl.where((count < 0) | (row + count > tokens), job.BAD_COUNT, fault)
+    fault = tl.where(_is_twice(slots, batch, slot) & (slot >= 0), job.SLOT_TWICE, 0)
+    fault = tl.where((count < 0) | ((count > 0) & (row + count > tokens)), job.BAD_COUNT, fault)
     fault = tl.where(slot >= slot_count, job.BAD_SLOT, fault)
     if (slot >= 0) & (fault == 0) & (count > 0):
         marks = pointer(all_marks, tl.int64) + slot.to(tl.int64) * job.MARKS
         start, floor = tl.load(marks + job.LENGTH).to(tl.int32), tl.load(marks + job.FLOOR).to(tl.int32)
-        side = tl.load(marks + job.SIDE)
+        side, stuck = tl.load(marks + job.SIDE), tl.load(pointer(faults, tl.int32) + slot)
         gains = load_channels(rms_weight + column * 4, None, kinds.F32, ARCH)
         length = start + count
         new_floor = tl.maximum(floor, length - (RING - FOLD + 1))
@@ -209,7 +212,7 @@ def step_kernel(
             new_floor & -FOLD,
         )
 
-        entry, stop, failed = start // RATIO, length // RATIO, lane * 0
+        entry, stop, failed = start // RATIO, length // RATIO, lane * 0 + stuck
         if RATIO != 4:
             entry, stop = floor // RATIO, tl.maximum(stop, tl.cdiv(running[3], RATIO))
         entry += turn * ENTRIES
@@ -218,7 +221,7 @@ def step_kernel(
             due = (mine >= start // RATIO) & (mine < length // RATIO)
             known = due & (mine * RATIO < positions)
             rotation = entries.load_turns(cos_sin, mine * RATIO, column, known, WIDTH, ROPE, ARCH)
-            data, scales, inside = find_entry(cache, mine, known, LAYOUT, WIDTH, ROWS, ARCH)
+            data, scales, inside = find_entry(cache, mine, known & (stuck == 0), LAYOUT, WIDTH, ROWS, ARCH)
             closes = (entry >= start // RATIO) & (entry < length // RATIO)
             if RATIO == 4:
                 first = tl.minimum(mine, stop - 1) * 4 - 4
@@ -231,7 +234,9 @@ def step_kernel(
                 codes, scale = entries.quantize(x, LAYOUT, ARCH)
                 entries.store_data(data, x, codes, column, inside, LAYOUT, ARCH)
                 entries.store_scales(scales, scale, column, inside, LAYOUT, ARCH)
-            failed = tl.where(due & ~inside, tl.where(known, job.NO_PAGE, job.NO_POSITION), failed)
+            failed = tl.where(
+                due & ~inside & (stuck == 0), tl.where(known, job.NO_PAGE, job.NO_POSITION), failed
+            )
             entry += turns * ENTRIES
 
         fault = tl.max(failed, 0)
@@ -246,7 +251,7 @@ def step_kernel(
             tl.store(marks + job.FLOOR, new_floor)
             tl.store(marks + job.SIDE, tl.where(running[2] == running[3], side, 1 - side))
             _copy_to_ring(sequence, length, TOKEN_BYTES, RING, ARCH)
-    _report(faults, alarm, tl.where(slot >= 0, fault, 0), slot)
+    _report(faults, alarm, fault, slot, slot_count)
 
 
 @triton.jit
@@ -263,13 +268,19 @@ def rollback_kernel(addresses: Words, sizes: Words, ARCH: tl.constexpr) -> None:
         floor = tl.where(length == 0, 0, tl.load(marks + job.FLOOR))
         fault = tl.where(count < 0, job.BAD_COUNT, tl.where(length < floor, job.TOO_FAR_BACK, 0))
         fault = tl.where((counts != 0) & _is_twice(slots, batch, slot), job.SLOT_TWICE, fault)
-        fault = tl.where(slot >= slot_count, job.BAD_SLOT, fault)
+        stuck = tl.load(pointer(faults, tl.int32) + slot, (counts != 0) & (slot < slot_count), 0)
+        fault = tl.where(slot >= slot_count, job.BAD_SLOT, tl.where(stuck != 0, stuck, fault))
         tl.debug_barrier()
         tl.store(marks + job.LENGTH, length, fault == 0)
         tl.store(marks + job.FLOOR, floor, fault == 0)
         tl.store(marks + job.TICKETS, 0, fault == 0)
-        _report(faults, alarm, fault, slot)
+        _report(faults, alarm, fault, slot, slot_count)
 
 
-STEP = Kernel(step_kernel, lambda constants: constants[-1], overlaps=True, registers=128)
+STEP = Kernel(
+    step_kernel,
+    lambda constants: constants[-1],
+    overlaps=True,
+    registers=lambda constants: 168 if constants[-2] else 128,
+)
 ROLLBACK = Kernel(rollback_kernel, 32, overlaps=True)

@@ -31,8 +31,8 @@ def type_of(kind: int) -> Any:
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`, with float32 operands at about their full precision."""
-    return tl.dot(a, b, total, input_precision="tf32x3" if ARCH > 0 and a.dtype == tl.float32 else "ieee")
+    """`total + a @ b`, with float32 operands at their full precision."""
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from bitpress.kv.geometry import Geometry
-from bitpress.kv.reference import pages
+from bitpress.kv.reference import exactly, pages
 
 Paged = tuple[torch.Tensor, Geometry, torch.Tensor]  # data, its geometry, and the block table
 
@@ -22,7 +22,7 @@ def _by_sequence(
             yield b, (sequences == b).nonzero().flatten()
 
 
-@torch.no_grad()
+@exactly
 def scores(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -51,7 +51,7 @@ def _gather(cache: Paged, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, tor
     return torch.nn.functional.embedding((exists.cumsum(0) * exists)[back], table), exists[back]
 
 
-@torch.no_grad()
+@exactly
 def attention(
     q: torch.Tensor,
     sinks: torch.Tensor,

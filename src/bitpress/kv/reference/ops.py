@@ -3,10 +3,10 @@
 import torch
 
 from bitpress.kv.geometry import Geometry
-from bitpress.kv.reference import entries, pages, pooling
+from bitpress.kv.reference import entries, exactly, pages, pooling
 
 
-@torch.no_grad()
+@exactly
 def reduction(tensors: tuple[torch.Tensor, ...], starts: torch.Tensor, batch: int, decode: bool) -> None:
     """`tensors` are the decode op's."""
     kv_score, ape, paged_kv, paged_score, table_kv, table_score, output, kv_lens, cu_seq_lens, cu_kv_comp = (
@@ -52,7 +52,7 @@ def reduction(tensors: tuple[torch.Tensor, ...], starts: torch.Tensor, batch: in
                 output[target[inside]] = pooled[inside].to(output.dtype)
 
 
-@torch.no_grad()
+@exactly
 def scatter(
     inputs: tuple[torch.Tensor, ...],
     outputs: tuple[torch.Tensor | None, ...],

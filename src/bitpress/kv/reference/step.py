@@ -6,7 +6,7 @@ import torch
 
 from bitpress.kv import job
 from bitpress.kv.geometry import Geometry
-from bitpress.kv.reference import entries, pages, pooling
+from bitpress.kv.reference import entries, exactly, pages, pooling
 
 
 def _merge(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -52,19 +52,16 @@ class _Sequence:
         self.marks.copy_(self.marks.new_tensor([self.length, floor, self.side ^ moves, 0]))
 
 
-def _check_slot(slot: int, count: int, uses: Counter[int], slots: int) -> int:
-    return (
-        job.BAD_SLOT
-        if slot >= slots
-        else job.BAD_COUNT
-        if count < 0
-        else job.SLOT_TWICE
-        if uses[slot] > 1
-        else 0
-    )
+def _passes(slot: int, count: int, uses: Counter[int], faults: torch.Tensor) -> bool:
+    """Whether a row of the batch is to be acted on. Records its fault, if it has one."""
+    slots = len(faults) - 1
+    twice = job.SLOT_TWICE if slot >= 0 and uses[slot] > 1 else 0
+    if fault := job.BAD_SLOT if slot >= slots else job.BAD_COUNT if count < 0 else twice:
+        faults[slot if 0 <= slot < slots else slots] = fault
+    return slot >= 0 and not fault
 
 
-@torch.no_grad()
+@exactly
 def step(
     tensors: tuple[torch.Tensor, ...], counts: list[int], geometry: Geometry, eps: float, mix: bool
 ) -> None:
@@ -72,10 +69,11 @@ def step(
     uses, row, ratio = Counter(slots.tolist()), 0, len(ape)
     for b, (slot, count) in enumerate(zip(slots.tolist(), counts, strict=True)):
         tokens, row = kv_score[row : row + count], row + max(count, 0)
-        if slot < 0 or not count:
-            continue
-        if fault := _check_slot(slot, count if len(tokens) == count else -1, uses, len(marks)):
-            faults.fill_(slot * 8 + fault)
+        if (
+            not _passes(slot, count if len(tokens) == count else -1, uses, faults)
+            or faults[slot]
+            or not count
+        ):
             continue
         sequence = _Sequence(tokens, ape, [rings[slot], sums[slot], marks[slot]])
         first, stop = sequence.start // ratio, sequence.length // ratio
@@ -89,7 +87,7 @@ def step(
                 if exists.all()
                 else job.NO_PAGE
             ):
-                faults.fill_(slot * 8 + fault)
+                faults[slot] = fault
                 continue
             for entry in range(first, stop, pooling.PIECE // ratio):
                 some = slice(entry - first, entry - first + pooling.PIECE // ratio)
@@ -104,16 +102,13 @@ def rollback(
 ) -> None:
     uses = Counter([] if counts is None else slots.tolist())
     for b, slot in enumerate(slots.tolist()):
-        if slot < 0:
-            continue
         count = 0 if counts is None else int(counts[b])
-        if not (fault := _check_slot(slot, count, uses, len(marks))):
-            length = 0 if counts is None else int(marks[slot, job.LENGTH]) - count
-            if not length:
-                marks[slot] = 0
-            elif length >= marks[slot, job.FLOOR]:
-                marks[slot, job.LENGTH] = length
-            else:
-                fault = job.TOO_FAR_BACK
-        if fault:
-            faults.fill_(slot * 8 + fault)
+        if slot < 0 or not _passes(slot, count, uses, faults) or (counts is not None and faults[slot]):
+            continue
+        length = 0 if counts is None else int(marks[slot, job.LENGTH]) - count
+        if not length:
+            marks[slot] = 0
+        elif length >= marks[slot, job.FLOOR]:
+            marks[slot, job.LENGTH] = length
+        else:
+            faults[slot] = job.TOO_FAR_BACK
