@@ -45,9 +45,9 @@ class Kernel:
 
     With `overlaps`, a launch may begin while the kernel before it still runs, on hardware that
     can do so; the kernel then calls `wait_for_previous` before it touches that one's results.
-    `registers` caps what a thread may use on CUDA, so that more programs run at once. `shared` is the
-    bytes of shared memory that it finds with `shared.granted` there. With `cluster`, each program that is
-    asked for becomes so many neighbours (see cluster.py).
+    `registers` caps what a thread may use on CUDA, so that more programs run at once; a dict does so
+    for some capabilities alone. `shared` is the bytes of shared memory that it finds with `shared.granted`
+    there. With `cluster`, each program that is asked for becomes so many neighbours (see cluster.py).
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Kernel:
         function: Any,
         threads: Size,
         overlaps: bool = False,
-        registers: Size = 0,
+        registers: Size | dict[int, Size] = 0,
         shared: Size = 0,
         cluster: Size = 1,
     ) -> None:
@@ -70,7 +70,8 @@ class Kernel:
         values = dict(zip(names[len(arguments) :], (*constants, arch), strict=True))
         signature: dict[str, Any] = {n: ("i64",) * len(a) for n, a in zip(names, arguments, strict=False)}
         signature |= dict.fromkeys(values, "constexpr")
-        threads, registers = _size(self.threads, constants), _size(self.registers, constants)
+        cap = self.registers.get(arch, 255) if isinstance(self.registers, dict) else self.registers
+        threads, registers = _size(self.threads, constants), _size(cap, constants)
         options = {"num_warps": max(1, threads // target.warp_size)}
         if registers and arch:
             options["maxnreg"] = registers

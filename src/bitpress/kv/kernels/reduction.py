@@ -247,4 +247,4 @@ def _registers(constants: Constants) -> int:
     return 128 if decode and width == 512 else 168
 
 
-REDUCTION = Kernel(reduction_kernel, _lanes, overlaps=True, registers=_registers)
+REDUCTION = Kernel(reduction_kernel, _lanes, overlaps=True, registers={90: _registers})

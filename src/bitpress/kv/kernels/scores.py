@@ -79,4 +79,6 @@ def scores_kernel(
             tl.store(place, tl.where(found[2], score, float("-inf")), entry < stop)
 
 
-SCORES = Kernel(scores_kernel, 128, overlaps=True, registers=lambda constants: 128 if constants[-2] else 0)
+SCORES = Kernel(
+    scores_kernel, 128, overlaps=True, registers={90: lambda constants: 128 if constants[-2] else 0}
+)

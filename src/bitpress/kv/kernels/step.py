@@ -281,6 +281,6 @@ STEP = Kernel(
     step_kernel,
     lambda constants: constants[-1],
     overlaps=True,
-    registers=lambda constants: 168 if constants[-2] else 128,
+    registers={90: lambda constants: 168 if constants[-2] else 128},
 )
 ROLLBACK = Kernel(rollback_kernel, 32, overlaps=True)
