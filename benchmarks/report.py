@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import geometric_mean
 from string import Template
 
 from benchmarks.harness import GIB, KIB, MIB, RESULTS
@@ -107,6 +108,63 @@ def topk_table(rows):
     )
 
 
+def compressor_table(rows):
+    def cell(row, way, column=None):
+        baseline = None if column is None else row["baseline"][column]
+        return number_text(row[way]) + (f" ({baseline})" if baseline else "")
+
+    lines = [
+        [
+            f"{row['work']}, {row['tokens']:,} tokens in {row['sequences']:,}",
+            f"{row['ratio']}, {row['width']}",
+            row["method"],
+            *(
+                cell(row, "pool", 0),
+                f"{row['of_copy']:.0%}",
+                cell(row, "with_scatter", 1),
+                cell(row, "compressor"),
+            ),
+        ]
+        for row in rows
+        if "pool" in row
+    ]
+    return markdown(
+        ["work, sequences", "R, D", "timer", "pooling", "of copy", "with scatter", "`Compressor`"], lines, 4
+    )
+
+
+def attention_table(rows):
+    lines = [
+        [
+            f"{row['sequences']} x {row['each']:,}, {row['context']:,}",
+            row["keys"],
+            row["method"],
+            *(number_text(row[way]) for way in ("scores", "topk", "attention", "whole")),
+            f"{row['of_copy']:.0%}",
+            number_text(row["plain"]) if "plain" in row else "",
+        ]
+        for row in rows
+        if row["work"] == "attention"
+    ]
+    head = [
+        "sequences x tokens, context",
+        "keys",
+        "timer",
+        "scores",
+        "top-k",
+        "attention",
+        "all",
+        "of copy",
+        "PyTorch",
+    ]
+    return markdown(head, lines, 6)
+
+
+def compressor_gain(rows):
+    gains = [row["baseline"][1] / row["compressor"] for row in rows if row.get("baseline", [None])[0]]
+    return f"{geometric_mean(gains):.1f} times as fast as the baseline as a geometric mean, and at least {min(gains):.1f} times"
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -116,6 +174,7 @@ def setup(results):
 def page():
     gpu, cpu = load("lossless-cuda"), load("lossless-cpu")
     files, quant_gpu, quant_cpu = load("files-cpu")["rows"], load("quant-cuda"), load("quant-cpu")
+    kv_gpu, kv_cpu = load("kv-cuda"), load("kv-cpu")
     return Template((Path(__file__).parent / "template.md").read_text("utf-8")).substitute(
         gpu=setup(gpu),
         cpu=setup(cpu),
@@ -133,6 +192,11 @@ def page():
         lz4_cpu_table=lz4_table(quant_cpu["rows"]),
         topk_gpu=setup(load("topk-cuda")),
         topk_table=topk_table(load("topk-cuda")["rows"]),
+        kv_gpu=setup(kv_gpu),
+        kv_cpu=setup(kv_cpu),
+        compressor_gain=compressor_gain(kv_gpu["rows"]),
+        compressor_table=compressor_table(kv_gpu["rows"] + kv_cpu["rows"]),
+        attention_table=attention_table(kv_gpu["rows"] + kv_cpu["rows"]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

@@ -75,7 +75,7 @@ def sieve_kernel(
 @triton.jit
 def _load_count(counts: tl.tensor, split: tl.tensor, CLUSTER: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     if CLUSTER > 1:
-        count = cluster.read(cluster.address_in(counts, split), 32)
+        count = cluster.read_32(cluster.address_in(counts, split))
     else:
         count = load(counts + split * 4, None, 4, ARCH)
     return count.to(tl.int32)
@@ -86,6 +86,7 @@ def _load_listed(
     source: tl.tensor,
     at: tl.tensor,
     among: tl.tensor,
+    count: tl.tensor,
     CAPACITY: tl.constexpr,
     CLUSTER: tl.constexpr,
     ARCH: tl.constexpr,
@@ -93,7 +94,9 @@ def _load_listed(
     loaded: Words = ()
     for d in tl.static_range(JOIN_DEPTH):
         address = source + tl.minimum(at + d * among, CAPACITY - 1) * 8
-        loaded += (cluster.read(address, 64) if CLUSTER > 1 else load_64(address, ARCH),)
+        loaded += (
+            cluster.read_64_if(address, at + d * among < count) if CLUSTER > 1 else load_64(address, ARCH),
+        )
     return loaded
 
 
@@ -114,10 +117,13 @@ def _join_lists(
     # The counts, for each warp and for the program, and the first candidates before their number is known.
     counts = _load_count(counts_at, tl.minimum(lane % 32, splits - 1), CLUSTER, ARCH)
     all_counts = _load_count(counts_at, tl.minimum(few, splits - 1), CLUSTER, ARCH)
-    loaded = _load_listed(source, at, among, CAPACITY, CLUSTER, ARCH)
+    if CLUSTER == 1:
+        loaded = _load_listed(source, at, among, None, CAPACITY, CLUSTER, ARCH)
     count, start = shuffle(counts, split, ARCH), shuffle(running_sum(counts) - counts, split, ARCH)
     total = tl.sum(tl.where(few < splits, all_counts, 0), 0)
     left, span = tl.where(total <= CAPACITY, tl.max(all_counts, 0), 0), exact.no_span(lane.shape[0])
+    if CLUSTER > 1:  # the first member's own list is overwritten from its end on, so reads stop there
+        loaded = _load_listed(source, at, among, tl.minimum(count, left), CAPACITY, CLUSTER, ARCH)
     while left > 0:
         found: Words = ()
         for d in tl.static_range(JOIN_DEPTH):
@@ -125,7 +131,7 @@ def _join_lists(
         span = exact.put_keys(candidates, found, row, span, KIND, LARGEST, ARCH)
         at, left = at + JOIN_DEPTH * among, left - JOIN_DEPTH * among
         if left > 0:
-            loaded = _load_listed(source, at, among, CAPACITY, CLUSTER, ARCH)
+            loaded = _load_listed(source, at, among, count, CAPACITY, CLUSTER, ARCH)
     return total, span
 
 
@@ -203,7 +209,7 @@ def select_kernel(
                 )
             has_keys = (count >= k) & (count <= CAPACITY)
         if CLUSTER > 1:
-            cluster.meet()
+            cluster.part()
             cluster.end_if(member > 0)
         if (count < k) | (count > CAPACITY):
             whole = (scores, length, index_bits)

@@ -9,8 +9,9 @@ import triton.language as tl
 
 from bitpress._core import kinds, shared
 from bitpress._core.access import load, prefetch
-from bitpress._core.device import Words, let_next_start, opaque, pointer, wait_for_previous
+from bitpress._core.device import Words, opaque, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, as_float
+from bitpress._core.floats import operand_kind
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number, store_values
 from bitpress.kv.kernels import tiles
@@ -105,9 +106,8 @@ def attention_kernel(
     band, split = tl.program_id(0) % bands * HEADS, tl.program_id(0) // bands % splits
     head = band + tl.arange(0, HEADS)
     token, key = (tl.program_id(0) // (bands * splits)).to(tl.int64), tl.arange(0, KEYS)
-    KIND: tl.constexpr = tiles.operand_kind(QUERY, ARCH)
+    KIND: tl.constexpr = operand_kind(QUERY, ARCH)
     wait_for_previous(ARCH)
-    let_next_start(ARCH)
 
     sequence, real = find_sequence(sequences, token, tokens, batch)
     position = tl.where(real, tl.load(pointer(positions, tl.int32) + token), -1)
@@ -177,7 +177,6 @@ def join_kernel(
         tl.arange(0, WIDTH // CHANNELS) * (CHANNELS * BYTES // WIDTH),
     )
     wait_for_previous(ARCH)
-    let_next_start(ARCH)  # JOIN
     results: Words = ()
     top = tl.full(channel.shape, float("-inf"), tl.float32)
     for split in tl.static_range(SPLITS):

@@ -11,6 +11,7 @@ from bitpress._core import kinds
 from bitpress._core.access import prefetch
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, as_float
+from bitpress._core.floats import operand_kind
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number
 from bitpress.kv.kernels import tiles
@@ -71,7 +72,7 @@ def scores_kernel(
                 dots = tl.dot(k, tl.trans(high), tl.dot(k, tl.trans(low)))
                 twice_relu = dots + tl.abs(dots)  # quicker than a maximum, and these are never infinite
             else:
-                k = tiles.read_entries(found, WIDTH, LAYOUT, tiles.operand_kind(QUERY, ARCH), ALIGN, ARCH)
+                k = tiles.read_entries(found, WIDTH, LAYOUT, operand_kind(QUERY, ARCH), ALIGN, ARCH)
                 dots = tiles.product(k, tl.trans(q), None, ARCH)
                 twice_relu, scale = tl.where(dots < 0, 0.0, dots * 2), 1.0
             score = tl.sum(twice_relu * weight[None, :], 1) * (scale * 0.5)

@@ -3,30 +3,18 @@
 A lane decodes RUN neighbouring channels of an entry, which have one scale in every layout.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from bitpress._core import kinds
 from bitpress._core.access import load
 from bitpress._core.device import Words, look_up, pick_bytes, pointer
-from bitpress._core.elements import as_float, from_float, pack, to_float, unpack, unpack_e4m3
+from bitpress._core.elements import as_float, pack, to_float, unpack, unpack_e4m3
+from bitpress._core.floats import load_floats, store_floats, stored_type, type_of
 from bitpress.kv import job
 from bitpress.kv.kernels.pages import data_bytes
 
 RUN = tl.constexpr(16)
-
-
-@triton.constexpr_function
-def operand_kind(query: int, arch: int) -> int:
-    """What products with queries of a kind are taken in."""
-    return query if arch else kinds.F32
-
-
-@triton.constexpr_function
-def type_of(kind: int) -> Any:
-    return {kinds.BF16: tl.bfloat16, kinds.F16: tl.float16, kinds.F32: tl.float32}[kind]
 
 
 @triton.jit
@@ -48,21 +36,14 @@ def load_rows(
     rows: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """Floats as operands, or zeros."""
-    if KIND == kinds.BF16 and ARCH == 0:  # which Triton's interpreter gets wrong, here and below
-        x = to_float(
-            tl.load(tile_pointers(rows, COUNT, tl.uint16, 16), exists[:, None], 0).to(tl.uint32), 0, KIND
-        )
-    else:
-        x = tl.load(tile_pointers(rows, COUNT, type_of(KIND), 16), exists[:, None], 0.0)
-    return x.to(type_of(operand_kind(KIND, ARCH)))
+    return load_floats(tile_pointers(rows, COUNT, stored_type(KIND, ARCH), 16), exists[:, None], KIND, ARCH)
 
 
 @triton.jit
 def store_rows(
     rows: tl.tensor, x: tl.tensor, exists: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    x = from_float(x, KIND).to(tl.uint16) if KIND == kinds.BF16 and ARCH == 0 else x.to(type_of(KIND))
-    tl.store(tile_pointers(rows, x.shape[1], x.dtype, 16), x, exists[:, None])
+    store_floats(tile_pointers(rows, x.shape[1], stored_type(KIND, ARCH), 16), x, exists[:, None], KIND, ARCH)
 
 
 @triton.jit
