@@ -162,7 +162,9 @@ def attention_table(rows):
 
 def compressor_gain(rows):
     gains = [row["baseline"][1] / row["compressor"] for row in rows if row.get("baseline", [None])[0]]
-    return f"{geometric_mean(gains):.1f} times as fast as the baseline as a geometric mean, and at least {min(gains):.1f} times"
+    return (
+        f"{geometric_mean(gains):.1f} times as fast as a geometric mean, and {min(gains):.1f} times at worst"
+    )
 
 
 def setup(results):

@@ -24,11 +24,12 @@ _HOMES = {
     "topk": "select.ops",
     "topk_indices": "select.indices",
 }
-_FAMILIES = ("kv", "quant")
+_FAMILIES = ("kv", "quant", "tiling")
 
 if TYPE_CHECKING:
     from bitpress import kv as kv
     from bitpress import quant as quant
+    from bitpress import tiling as tiling
     from bitpress._core.errors import CorruptDataError as CorruptDataError
     from bitpress.files.reader import load_file as load_file
     from bitpress.files.reader import open_file as open_file

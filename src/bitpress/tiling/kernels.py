@@ -1,0 +1,220 @@
+"""The Triton kernels for bands, which have their channels last. ALIGN is how many channels are known to be
+aligned, 8 or 1."""
+
+import triton
+import triton.language as tl
+
+from bitpress._core import kinds
+from bitpress._core.device import Words, pointer
+from bitpress._core.elements import as_float
+from bitpress._core.floats import load_floats, store_floats, stored_type
+from bitpress._core.launch import Kernel
+
+
+@triton.jit
+def _tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    KIND: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    BYTES: tl.constexpr = min(ALIGN * (KIND % kinds.WIDTHS) // 8, 16)
+    return tl.multiple_of(
+        pointer(base, stored_type(KIND, ARCH)) + rows[:, None] + columns[None, :], (BYTES, BYTES)
+    )
+
+
+@triton.jit
+def _below(index: tl.tensor, bound: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return index < bound.to(tl.int32) // ALIGN * ALIGN
+
+
+@triton.jit
+def _tap_offset(tap: tl.tensor, steps: Words, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tap // (HEIGHT * WIDTH) * steps[0] + tap // WIDTH % HEIGHT * steps[1] + tap % WIDTH * steps[2]
+
+
+@triton.jit
+def convolution_kernel(
+    addresses: Words,
+    sizes: Words,
+    pixel_steps: Words,
+    tap_steps: Words,
+    KIND: tl.constexpr,
+    TAPS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTHWISE: tl.constexpr,
+    IN_ALIGN: tl.constexpr,
+    OUT_ALIGN: tl.constexpr,
+    PIXELS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    LANES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A matrix product of output pixels by a group's output channels, over taps and input channels.
+
+    The input is already padded, and the weight is (output channels, taps, input channels of a group). The
+    steps, in numbers, lead to the next batch item, frame, row and column of the output, and of the taps.
+    """
+    x, weight, bias, out = addresses
+    pixels, frames, rows, columns, groups, inputs, outputs = sizes
+    inputs, outputs, blocks = (
+        inputs.to(tl.int32),
+        outputs.to(tl.int32),
+        tl.cdiv(outputs.to(tl.int32), OUTPUTS),
+    )
+    program, groups = tl.program_id(0), groups.to(tl.int32)
+    channel, group = program % blocks * OUTPUTS + tl.arange(0, OUTPUTS), program // blocks % groups
+    pixel = program // (blocks * groups) * PIXELS + tl.arange(0, PIXELS)
+    at, is_channel = tl.minimum(pixel, pixels.to(tl.int32) - 1), _below(channel, outputs, OUT_ALIGN)
+    row = at // columns.to(tl.int32)
+    frame = row // rows.to(tl.int32)
+    item = frame // frames.to(tl.int32)
+    first = (
+        item * pixel_steps[0]
+        + (frame - item * frames) * pixel_steps[1]
+        + (row - frame * rows) * pixel_steps[2]
+    )
+    first += (at - row * columns) * pixel_steps[3] + group * inputs
+    filters = (group * outputs + tl.minimum(channel, outputs - 1)).to(tl.int64) * (TAPS * inputs)
+
+    total, k = tl.zeros((PIXELS, OUTPUTS), tl.float32), tl.arange(0, INPUTS)
+    if DEPTHWISE:  # told as one group whose inputs are its outputs' own
+        for tap in tl.range(0, TAPS):
+            offset = _tap_offset(tap, tap_steps, HEIGHT, WIDTH)
+            a = load_floats(
+                _tile(x, first + offset, channel, KIND, OUT_ALIGN, ARCH), is_channel[None, :], KIND, ARCH
+            )
+            b = load_floats(pointer(weight, stored_type(KIND, ARCH)) + filters + tap, None, KIND, ARCH)
+            total += a.to(tl.float32) * b.to(tl.float32)[None, :]
+    else:
+        for step in tl.range(0, tl.cdiv(TAPS * inputs, INPUTS), num_stages=STAGES):
+            if (
+                IN_ALIGN > 1
+            ):  # the channels are whole blocks; all taps of one come first, for the cache's sake
+                tap, block = step % TAPS, step // TAPS * INPUTS
+                offset = _tap_offset(tap, tap_steps, HEIGHT, WIDTH) + block
+                a = load_floats(_tile(x, first + offset, k, KIND, IN_ALIGN, ARCH), None, KIND, ARCH)
+                b = load_floats(
+                    _tile(weight, filters + (tap * inputs + block), k, KIND, IN_ALIGN, ARCH), None, KIND, ARCH
+                )
+            else:
+                flat = step * INPUTS + k
+                offset, exists = (
+                    _tap_offset(flat // inputs, tap_steps, HEIGHT, WIDTH) + flat % inputs,
+                    (flat < TAPS * inputs)[None, :],
+                )
+                a = load_floats(_tile(x, first, offset, KIND, 1, ARCH), exists, KIND, ARCH)
+                b = load_floats(_tile(weight, filters, flat, KIND, 1, ARCH), exists, KIND, ARCH)
+            total = tl.dot(
+                a, tl.trans(b), total, input_precision="tf32x3" if KIND == kinds.F32 and ARCH > 0 else "ieee"
+            )
+    channel += group * outputs
+    added = load_floats(
+        pointer(bias, stored_type(KIND, ARCH)) + channel, is_channel & (bias != 0), KIND, ARCH
+    )
+    places = _tile(out, pixel.to(tl.int64) * (groups * outputs), channel, KIND, OUT_ALIGN, ARCH)
+    store_floats(
+        places,
+        total + added.to(tl.float32)[None, :],
+        (pixel < pixels)[:, None] & is_channel[None, :],
+        KIND,
+        ARCH,
+    )
+
+
+@triton.jit
+def moments_kernel(
+    addresses: Words,
+    sizes: Words,
+    KIND: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Adds every `parts`-th tile to that part's own sums, so that they are the same on every run."""
+    x, sums = addresses
+    pixels, channels, parts = sizes
+    blocks = tl.cdiv(channels, CHANNELS)
+    channel, place = (
+        (tl.program_id(0) % blocks).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS),
+        tl.program_id(0) // blocks,
+    )
+    start, at, is_channel = place // parts * pixels, place % parts * PIXELS, _below(channel, channels, ALIGN)
+    # Around the mean of the band's first pixels, float32 is enough.
+    pixel = tl.arange(0, PIXELS)
+    some = _tile(x, (start + pixel % pixels) * channels, channel, KIND, ALIGN, ARCH)
+    middle = tl.sum(load_floats(some, is_channel[None, :], KIND, ARCH).to(tl.float32), 0) / PIXELS
+    first, second, count = (
+        tl.zeros((PIXELS, CHANNELS), tl.float32),
+        tl.zeros((PIXELS, CHANNELS), tl.float32),
+        at * 0,
+    )
+    while at < pixels:
+        inside = (at + pixel < pixels)[:, None] & is_channel[None, :]
+        tile = load_floats(
+            _tile(x, (start + at + pixel) * channels, channel, KIND, ALIGN, ARCH), inside, KIND, ARCH
+        )
+        rest = tl.where(inside, tile.to(tl.float32) - middle[None, :], 0.0)
+        first, second = first + rest, second + rest * rest
+        at, count = at + parts * PIXELS, count + tl.minimum(pixels - at, PIXELS)
+    mean, total, squares = (
+        middle.to(tl.float64),
+        tl.sum(first, 0).to(tl.float64),
+        tl.sum(second, 0).to(tl.float64),
+    )
+    own = pointer(sums, tl.float64) + place * 2 * channels + channel
+    before = tl.load(own, is_channel), tl.load(own + channels, is_channel)
+    tl.debug_barrier()
+    tl.store(own, before[0] + total + count * mean, is_channel)
+    tl.store(own + channels, before[1] + squares + mean * (2 * total + count * mean), is_channel)
+
+
+@triton.jit
+def affine_kernel(
+    addresses: Words,
+    sizes: Words,
+    KIND: tl.constexpr,
+    OUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    UNIT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """See `Affine`. With UNIT, a tile has all channels."""
+    x, scales, shifts, out = addresses
+    pixels, channels, coefficient_step, floor_bits = sizes
+    blocks, tiles = tl.cdiv(channels, CHANNELS).to(tl.int32), tl.cdiv(pixels, PIXELS).to(tl.int32)
+    channel, tile = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(0) // blocks
+    item, pixel, is_channel = (
+        tile // tiles,
+        tile % tiles * PIXELS + tl.arange(0, PIXELS),
+        _below(channel, channels, ALIGN),
+    )
+    rows, inside = (item * pixels + pixel) * channels, (pixel < pixels)[:, None] & is_channel[None, :]
+    y = load_floats(_tile(x, rows, channel, KIND, ALIGN, ARCH), inside, KIND, ARCH).to(tl.float32)
+    scale = tl.load(pointer(scales, tl.float32) + item * coefficient_step + channel, is_channel)
+    shift = tl.load(pointer(shifts, tl.float32) + item * coefficient_step + channel, is_channel)
+    if UNIT:
+        length = tl.maximum(
+            tl.sqrt(tl.sum(y * y, 1)), as_float(floor_bits.to(tl.uint32)), propagate_nan=tl.PropagateNan.ALL
+        )
+        y *= (1 / length)[:, None]
+    y = y * scale[None, :] + shift[None, :]
+    if ACTIVATION == 1:
+        y /= 1 + tl.exp(-y)
+    elif ACTIVATION == 2:
+        y = tl.where(y < 0, 0.0, y)
+    store_floats(_tile(out, rows, channel, OUT, ALIGN, ARCH), y, inside, OUT, ARCH)
+
+
+CONVOLUTION = Kernel(convolution_kernel, lambda constants: constants[-1])
+MOMENTS, AFFINE = Kernel(moments_kernel, 256), Kernel(affine_kernel, 256)

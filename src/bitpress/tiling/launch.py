@@ -1,0 +1,104 @@
+"""Starts the kernels on bands that are dense, aligned and have their channels last."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import gcd, prod
+
+import torch
+
+from bitpress._core import backend, kinds, launch
+from bitpress._core.checks import FLOATS
+from bitpress.tiling import kernels
+
+_TILE = 4096  # numbers in a tile of a norm
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _align(channels: int) -> int:
+    return 1 if channels % 8 else 8
+
+
+@lru_cache(256)
+def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.Hardware) -> tuple[int, ...]:
+    """Pixels, outputs and inputs of a step; stages; lanes. Tuned on an H100."""
+    block = gcd(inputs, 128 // item) if inputs % 16 == 0 else 32
+    widest = 128 if item == 2 and machine.shared_bytes else 64
+    columns = min(max(_power_of_two(outputs), 16), widest)
+    if large and item == 2 and inputs % 16 == 0 and machine.capability == 90 and columns == 128:
+        return (128, 256, block, 4, 256) if outputs % 256 == 0 else (256, 128, block, 4, 256)
+    roomy = machine.shared_bytes >= 160 << 10
+    return (
+        128,
+        columns,
+        block if roomy else min(block, 64 // item),
+        3 if machine.shared_bytes else 1,
+        128 if inputs % 16 == 0 else 256,
+    )
+
+
+def convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> None:
+    """Without padding."""
+    weight = weight if weight.data_ptr() % 16 == 0 else weight.clone()
+    inputs, outputs, taps = weight.shape[1], out.shape[1] // groups, (1, 1, *weight.shape[2:])[-3:]
+    depthwise, pixels = inputs == outputs == 1, out.numel() // out.shape[1]
+    groups, outputs = (1, groups) if depthwise else (groups, outputs)
+    strides, machine = x.stride(), backend.hardware(x.device)
+    pixel_steps, tap_steps = (
+        (0, 0, *map(int.__mul__, strides[2:], steps))[-3:] for steps in (stride, dilation)
+    )
+    tiles = _tiles(inputs, outputs, x.itemsize, pixels * outputs >= 1 << 22, machine)
+    tiles = (32, tiles[1], 16, 1, 128) if depthwise else tiles
+    addresses = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
+    sizes = pixels, *(1, 1, *out.shape[2:])[-3:], groups, inputs, outputs
+    aligns = 1 if inputs % 16 else 8, _align(outputs)
+    constants = FLOATS[x.dtype], prod(taps), *taps[1:], int(depthwise), *aligns, *tiles
+    programs = -(-pixels // tiles[0]) * -(-outputs // tiles[1]) * groups
+    launch.launch(
+        x.device.index,
+        (kernels.CONVOLUTION,),
+        (programs,),
+        (addresses, sizes, (strides[0], *pixel_steps), tap_steps),
+        constants,
+    )
+
+
+def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:
+    """`x` is (batch, pixels, channels), here and below."""
+    (batch, pixels, channels), parts = x.shape, sums.shape[1]
+    across = min(_power_of_two(channels), 128)
+    arguments = (x.data_ptr(), sums.data_ptr()), (pixels, channels, parts)
+    constants = FLOATS[x.dtype], _align(channels), _TILE // across, across
+    launch.launch(
+        x.device.index, (kernels.MOMENTS,), (batch * parts * -(-channels // across),), arguments, constants
+    )
+
+
+def apply_affine(
+    x: torch.Tensor, coefficients: torch.Tensor, out: torch.Tensor, activation: int, floor: float | None
+) -> None:
+    (batch, pixels, channels), scales = x.shape, coefficients.data_ptr()
+    across = min(_power_of_two(channels), 128 if floor is None else _TILE)
+    addresses = x.data_ptr(), scales, scales + coefficients.nbytes // 2, out.data_ptr()
+    sizes = pixels, channels, channels * (coefficients.shape[1] > 1), kinds.float_bits(floor or 0)
+    constants = (
+        FLOATS[x.dtype],
+        FLOATS[out.dtype],
+        activation,
+        int(floor is not None),
+        _align(channels),
+        _TILE // across,
+        across,
+    )
+    programs = batch * -(-pixels // (_TILE // across)) * -(-channels // across)
+    launch.launch(x.device.index, (kernels.AFFINE,), (programs,), (addresses, sizes), constants)

@@ -1,0 +1,1 @@
+"""What each kind of node reads, needs and does."""

@@ -1,0 +1,110 @@
+"""Predicts the peak of a plan by following what the executor allocates and frees."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitpress.tiling.flow import Stage
+from bitpress.tiling.graph import Cut, Node
+from bitpress.tiling.schedule import Sizer, Step, rows_of
+from bitpress.tiling.sizes import Slab, Stops, Window
+
+Rows = NDArray[np.int64]  # a number for each band
+
+
+@lru_cache(4096)
+def _counts(stops: Stops) -> Rows:
+    return np.diff(np.array(stops, np.int64), prepend=0)
+
+
+@lru_cache(4096)
+def _read(window: Window | Slab, stops: Stops, made: Stops, rows: int) -> tuple[Rows, Rows]:
+    """The rows that each band reads, and the same where they lie in several bands as they were `made`."""
+    spans = [
+        window.reads(start, stop, rows) if stop > start else (0, 0) for start, stop in pairwise((0, *stops))
+    ]
+    counts = np.array([high - low for low, high in spans], np.int64)
+    return counts, counts * [bisect_right(made, low) < bisect_left(made, high) for low, high in spans]
+
+
+@lru_cache(4096)
+def _trimmed(kept: Stops, made: Stops) -> Rows:
+    """The rows that are copied so that the rest of their band can be freed."""
+    ends = (made[min(bisect_left(made, row), len(made) - 1)] for row in kept)
+    return np.array(
+        [
+            max(end - row, 0) * (row > before)
+            for end, (before, row) in zip(ends, pairwise((0, *kept)), strict=True)
+        ],
+        np.int64,
+    )
+
+
+class _Ledger:
+    """Bytes for each step and band, collected as products so that NumPy is called once."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[int, Rows, int]] = []
+
+    def add(self, step: int, rows: Rows, each: int) -> None:
+        if each:
+            self.entries.append((step, rows, each))
+
+    def table(self, steps: int, bands: int) -> Rows:
+        table = np.zeros((steps, bands), np.int64)
+        if self.entries:
+            places, rows, each = zip(*self.entries, strict=True)
+            firsts = np.flatnonzero(np.diff(places, prepend=-1))
+            table[np.array(places)[firsts]] = np.add.reduceat(
+                np.array(rows) * np.array(each)[:, None], firsts
+            )
+        return table.T
+
+
+def _sweep(sizer: Sizer, steps: Sequence[Step], made: dict[Node, Stops]) -> tuple[int, int]:
+    """The most bytes above those at its start, and how many more it holds at its end."""
+    flow, bands = sizer.flow, len(steps[0].stops)
+    taken, freed, scratch, trimming = _Ledger(), _Ledger(), _Ledger(), _Ledger()
+    first_band, always = _counts((1,) * bands), _counts(tuple(range(1, bands + 1)))
+    for at, (node, stops, overwrites, releases) in enumerate(steps):
+        counts, each, made[node] = _counts(stops), sizer.row_bytes[node], stops
+        stays = node in flow.whole
+        taken.add(at, *((first_band, node.spec.nbytes) if stays else (counts, each)))
+        scratch.add(at, counts, sizer.scratch[node][0] + each * (stays - overwrites))
+        scratch.add(at, always, sizer.scratch[node][1])
+        for number, (ref, read, view) in enumerate(flow.edges[node]):
+            if read and view and ref.node not in flow.whole:
+                rows, joined = _read(read.window, stops, made[ref.node], rows_of(ref.node))
+                scratch.add(at, joined, sizer.row_bytes[ref.node] * (number > 0 or not node.takes_pieces))
+                scratch.add(at, rows, sizer.row_bytes[ref.node] * (view.order is not None))
+        for source, kept in releases:
+            freed.add(at, _counts(kept), sizer.row_bytes[source])
+            trimming.add(at, _trimmed(kept, made[source]), sizer.row_bytes[source])
+    gained, lost, extra, copied = (
+        x.table(len(steps), bands).ravel() for x in (taken, freed, scratch, trimming)
+    )
+    held = np.cumsum(gained - lost)
+    return int((held + lost + np.maximum(extra, copied)).max()), int(held[-1])
+
+
+def predict(sizer: Sizer, stages: Sequence[Stage], band_bytes: int) -> list[int]:
+    """Each stage's peak, before any margin."""
+    peaks, held, made = [], 0, dict[Node, Stops]()
+    for stage in stages:
+        if stage.is_sweep:
+            most, more = _sweep(sizer, sizer.steps(stage, sizer.band_count(stage, band_bytes)), made)
+            peaks.append(held + most)
+            held += more - sum(node.spec.nbytes for node in stage.finished if node in sizer.flow.whole)
+            continue
+        most, last_read = 0, stage.last_reads()
+        for node in stage.nodes:
+            held += node.spec.nbytes
+            scratch = node.scratch(None, Cut(0, 0, band_bytes, sizer.policy))[1]
+            most = max(most, held + max(scratch, node.spec.nbytes * node.may_differ_in_layout()))
+            held -= sum(source.spec.nbytes for source in last_read.get(node, ()))
+        peaks.append(most)
+    return peaks

@@ -1,0 +1,188 @@
+"""Finds the plan with the least recomputation, and then the largest bands, that fits a budget."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from bitpress.tiling import sizes
+from bitpress.tiling.flow import Flow, Stage
+from bitpress.tiling.fuse import fuse
+from bitpress.tiling.graph import Node
+from bitpress.tiling.nodes.calls import Call
+from bitpress.tiling.peak import predict
+from bitpress.tiling.schedule import Sizer, Step, rows_of
+from bitpress.tiling.sizes import MIB, BudgetError, Policy, format_bytes
+from bitpress.tiling.trace import Template, Trace
+
+_INDEX_LIMIT = 1 << 31
+_BLAS_WORKSPACE = 33 * MIB  # that torch takes, and keeps, at a stream's first matrix product on a GPU
+_PRODUCTS = {"linear", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call will run. `peak` bounds the bytes that it allocates, its result included."""
+
+    budget: int
+    peak: int
+    untouched_peak: int  # an estimate from above for the module's own call
+    extra_work: float = 0.0  # from recomputing, as a share of the uncut work
+    bands: tuple[int, ...] = ()  # of each sweep
+    whole: tuple[str, ...] = ()  # operators that could not be cut
+    lines: tuple[str, ...] = field(default=(), repr=False)
+    program: "Program | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def untouched(self) -> bool:
+        return self.program is None
+
+    def __str__(self) -> str:
+        head = f"budget {format_bytes(self.budget)}, predicted peak {format_bytes(self.peak)}"
+        if self.untouched:
+            return f"{head}: the module runs untouched"
+        whole = ", ".join(f"{name} ({count})" for name, count in Counter(self.whole).items())
+        head += f" (untouched {format_bytes(self.untouched_peak)}), extra work {self.extra_work:.0%}"
+        return "\n".join([head, *self.lines, f"run whole: {whole or 'nothing'}"])
+
+
+@dataclass(frozen=True)
+class Program:
+    flow: Flow
+    stages: Sequence[tuple[Stage, list[Step]]]  # no steps for nodes that run whole
+    band_bytes: int
+    policy: Policy
+    template: Template
+
+
+def _work(stages: Sequence[Stage]) -> int:
+    return sum(node.work for stage in stages for node in stage.nodes)
+
+
+def _residents(flow: Flow, stages: Sequence[Stage]) -> list[tuple[int, set[Node]]]:
+    """For each stage, the bytes that it would hold with tiny bands, and the tensors that take them."""
+    found, live = [], set[Node]()
+    for stage in stages:
+        after = live.union(stage.nodes).difference(stage.finished)
+        whole = sum(node.spec.nbytes for node in (live | after | {*stage.nodes}) & flow.whole)
+        found.append(
+            (
+                whole + max(sum(node.spec.nbytes for node in x - flow.whole) for x in (live, after)),
+                live | after,
+            )
+        )
+        live = after
+    return found
+
+
+def _recomputations(flow: Flow, policy: Policy) -> Iterator[list[Stage]]:
+    """Stages that keep less and less: each time, one more tensor of the fullest stage is recomputed."""
+    dropped, stages = set[Node](), flow.stages(())
+    most_work = _work(stages) * policy.most_work_percent // 100
+    yield stages
+    while True:
+        residents = _residents(flow, stages)
+        now, options = sorted((size for size, _ in residents), reverse=True), []
+        fullest = (node for size, live in residents if size == now[0] for node in live & flow.carried)
+        for node in sorted(set(fullest), key=lambda node: (-node.spec.nbytes, flow.position[node]))[:6]:
+            trial = flow.stages(dropped | {node})
+            after = sorted((size for size, _ in _residents(flow, trial)), reverse=True)
+            if after < now and _work(trial) <= most_work:
+                options.append((after, _work(trial), flow.position[node], trial))
+        if not options:
+            return
+        after, _, position, stages = min(options, key=lambda option: option[:3])
+        dropped.add(flow.nodes[position])
+        yield stages
+
+
+def _describe(stage: Stage, steps: list[Step], flow: Flow, peak: int, depth: int) -> str:
+    largest = max(stage.nodes, key=lambda node: prod(node.extent))
+    if not stage.is_sweep:
+        return f"  whole: {', '.join(dict.fromkeys(node.name for node in stage.nodes))}; peak {format_bytes(peak)}"
+    again, bands = sum(flow.depth[node] != depth for node in stage.nodes), len(steps[0].stops)
+    count = f"{len(stage.nodes)} operators" + (f" ({again} recomputed)" if again else "")
+    rows = -(-rows_of(largest) // bands)
+    cut = f"{bands} bands of {rows} along dimension {largest.axis} of {largest.extent}"
+    return f"  sweep: {count} in {cut}; peak {format_bytes(peak)}"
+
+
+def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | None] = (None,)) -> Plan:
+    """`axes` are tried in turn for convolutions, where None is the height."""
+    uses_blas = any(
+        node.spec.device.type == "cuda" and (node.name in _PRODUCTS or not getattr(node, "fused", True))
+        for node in traced.nodes
+    )
+
+    def bound(peak: int) -> int:
+        return sizes.with_margin(peak, policy) + _BLAS_WORKSPACE * uses_blas + 16 * sizes.KIB
+
+    untouched = smallest = bound(traced.untouched_peak)
+    overflows = any(
+        prod(x.shape) >= _INDEX_LIMIT
+        for node in traced.nodes
+        if type(node) is not Call
+        for x in (node.spec, *node.inputs)
+    )
+    if overflows:
+        smallest = 1 << 80
+    elif untouched <= budget:
+        return Plan(budget, untouched, untouched)
+    nodes, results = fuse(traced.nodes, traced.results)
+    for axis in axes:
+        flow = Flow(nodes, results, axis)
+        sizer = Sizer(flow, policy)
+        ladder = sizes.band_sizes(sizer.largest, policy)
+        for stages in _recomputations(flow, policy):
+            peaks: dict[int, list[int]] = {}
+
+            def peak(
+                band: int,
+                stages: list[Stage] = stages,
+                sizer: Sizer = sizer,
+                known: dict[int, list[int]] = peaks,
+            ) -> int:
+                known[band] = known.get(band) or predict(sizer, stages, band)
+                return bound(max(known[band], default=0))
+
+            smallest = min(smallest, peak(ladder[-1]))
+            if peak(ladder[-1]) <= budget:
+                band = ladder[
+                    bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda band: peak(band) <= budget)
+                ]
+                return _finish(
+                    traced,
+                    sizer,
+                    stages,
+                    band,
+                    Plan(budget, peak(band), untouched),
+                    [*map(bound, peaks[band])],
+                )
+    raise BudgetError(budget, smallest)
+
+
+def _finish(
+    traced: Trace, sizer: Sizer, stages: list[Stage], band: int, plan: Plan, peaks: list[int]
+) -> Plan:
+    flow = sizer.flow
+    steps = [sizer.steps(stage, sizer.band_count(stage, band)) if stage.is_sweep else [] for stage in stages]
+    depths = [min(flow.depth[node] for node in stage.nodes) for stage in stages]
+    shown = [
+        _describe(stage, some, flow, peak, depth)
+        for stage, some, peak, depth in zip(stages, steps, peaks, depths, strict=True)
+        if stage.is_sweep
+        or any(node.name not in ("group statistics", "coefficients") for node in stage.nodes)
+    ]
+    return replace(
+        plan,
+        extra_work=_work(stages) / max(sum(node.work for node in flow.nodes), 1) - 1 if stages else 0.0,
+        bands=tuple(len(some[0].stops) for some in steps if some),
+        whole=tuple(
+            node.name
+            for node in flow.nodes
+            if node.axis is None and isinstance(node, Call) and not node.is_constant
+        ),
+        lines=tuple(shown),
+        program=Program(flow, list(zip(stages, steps, strict=True)), band, sizer.policy, traced.template),
+    )
