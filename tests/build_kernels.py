@@ -91,13 +91,10 @@ def kv(arch):
     import torch
 
     from bitpress import kv
-    from bitpress._core import backend
     from tests.kv.cases import Ops, int32, layer_weights
 
     launched = _record_launches()
-    backend.hardware = lambda _: backend.Hardware(
-        132, {"gfx942": 0, "sm_80": 163 << 10}.get(arch, 227 << 10), int(arch[3:]) if "_" in arch else 0
-    )
+    _pretend(arch)
     for ratio, width, format in [(4, 512, "fp8"), (128, 512, "flashmla"), (4, 128, "mxfp4")]:
         weights, cache = layer_weights(ratio, width, 8), kv.PagedCache.zeros(4, format, width, 64)
         x, table = torch.zeros(2, 2 * weights[0].shape[1]).bfloat16(), int32([[0], [1]])
@@ -115,6 +112,41 @@ def kv(arch):
         q, keys = torch.zeros(2, 64, 128).bfloat16(), kv.PagedCache.zeros(4, format, 128, 64)
         kv.index_scores(q, torch.zeros(2, 64), keys, table, int32([0, 0]))
     return launched
+
+
+def tiling(arch):
+    import torch
+    from torch.nn import functional
+
+    from bitpress import tiling
+
+    launched = _record_launches()
+    _pretend(arch)
+    policy = tiling.Policy(most_bands=2)
+
+    def run(function, *shapes, dtype=torch.bfloat16):
+        given = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+        try:
+            tiling.plan(function, *given, budget=0, policy=policy)
+        except tiling.BudgetError as error:
+            tiling.fit(function, error.smallest, policy=policy)(*given)
+
+    def block(x, weight):
+        x = functional.silu(functional.normalize(functional.group_norm(x, 1)))
+        return functional.conv2d(x, weight, groups=x.shape[1] // weight.shape[1])
+
+    run(block, (1, 128, 260, 260), (128, 128, 3, 3))
+    run(block, (1, 3, 260, 260), (128, 3, 3, 3))
+    run(block, (1, 96, 260, 260), (96, 1, 3, 3), dtype=torch.float16)
+    run(block, (1, 64, 260, 260), (3, 64, 3, 3), dtype=torch.float32)
+    return {(kernel, constants): (kernel, given, constants) for kernel, given, constants in launched}.values()
+
+
+def _pretend(arch):
+    from bitpress._core import backend
+
+    shared = {"gfx942": 0, "sm_80": 163 << 10}.get(arch, 227 << 10)
+    backend.hardware = lambda _: backend.Hardware(132, shared, int(arch[3:]) if shared else 0)
 
 
 def _record_launches():

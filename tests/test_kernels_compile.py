@@ -6,7 +6,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize("family", ["fast", "dense", "quant", "select", "kv"])
+@pytest.mark.parametrize("family", ["fast", "dense", "quant", "select", "kv", "tiling"])
 def test_kernels_compile_without_spills(family, arch):
     lines = run_python(
         "import sys, tests.build_kernels as b; b.main(*sys.argv[1:])", family, arch

@@ -29,7 +29,7 @@ def picture(height, width):
     return torch.nn.functional.interpolate(torch.rand(1, 3, 9, 7) * 2 - 1, (height, width), mode="bicubic")
 
 
-def test_the_real_autoencoder_at_an_odd_size():
+def test_the_real_autoencoder_at_an_odd_size(always_cut):
     vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse")
     x, policy = picture(107, 45), tiling.Policy(most_bands=6, most_work_percent=200)
     latent = vae.encode(x).latent_dist

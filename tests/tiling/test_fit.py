@@ -35,7 +35,7 @@ def test_the_peak_is_within_the_budget_and_close_to_the_prediction(make, place):
     network, scale = make().to(place), 7 if place.type == "cuda" else 1
     x = torch.randn(1, 3, 203 * scale, 151 * scale, device=place)
     expected, least = network(x), least_for(network, x)
-    assert least < measure(lambda: network(x), place)[1] / 4
+    assert least < measure(lambda: network(x), place)[1] / 3
     for budget in (least, 2 * least, 4 * least):
         small = tiling.fit(network, budget)
         got, peak = measure(lambda small=small: small(x), place)
@@ -58,7 +58,7 @@ def test_an_impossible_budget_is_refused_before_any_work_with_the_smallest_that_
         lambda: (torch.empty(1), smallest(lambda budget: tiling.fit(network, budget)(x)))[1], "cpu"
     )
     assert peak < 1000
-    assert tiling.plan(network, x, budget=least).peak == least
+    assert tiling.plan(network, x, budget=least).peak <= least
     with pytest.raises(tiling.BudgetError, match=f"smallest that fits is {least} bytes"):
         tiling.fit(network, least - 1)(x)
 

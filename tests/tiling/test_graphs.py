@@ -64,6 +64,7 @@ STEPS = {
     "corners": lambda x: functional.interpolate(x, scale_factor=(2, 1), mode="bilinear", align_corners=True),
     "shuffles": lambda x: functional.pixel_unshuffle(functional.pixel_shuffle(x, 2) + 1, 2),
     "gates": lambda x: torch.cat([(parts := x.chunk(2, 1))[0] * parts[1].sigmoid(), parts[1]], 1),
+    "joined copies": lambda x: conv(functional.pad(torch.cat([x[..., -2:].clone(), x], 3), (1, 0, 0, 2))),
     "joined rows": lambda x: torch.cat([x[:, :, :1], x], 2),
     "stacked": lambda x: torch.stack([x[:, :4], -x[:, 4:]], 2).flatten(1, 2),
     "transpose": lambda x: conv(x.mT),
@@ -123,6 +124,14 @@ def test_no_step_takes_more_than_predicted(name, place):
 def test_the_fused_norms_on_the_kernels(name, triton_device):
     x = torch.randn(2, 8, 5, 6, device=triton_device)
     assert_close(fit_finest(STEPS[name], x, bands=2), STEPS[name](x))
+
+
+def test_casts_around_nearest_upsampling_change_no_bit(place):
+    def network(x):
+        return functional.interpolate(x.float(), scale_factor=2, mode="nearest-exact").type_as(x)
+
+    x = torch.randn(1, 3, 9, 4, device=place).bfloat16()
+    assert_same(fit_finest(network, x, bands=4), network(x))
 
 
 def test_a_network_without_convolutions_is_cut_by_tokens(place):

@@ -62,8 +62,7 @@ class _Run:
 
     def _compute(self, node: Node, cut: Cut) -> torch.Tensor:
         inputs = [
-            self._read(edge, cut, node.takes_pieces and not number)
-            for number, edge in enumerate(self.flow.edges[node])
+            self._read(edge, cut, number < node.parts) for number, edge in enumerate(self.flow.edges[node])
         ]
         if node in self.flow.whole and node not in self.whole and (node.axis is not None or node.accumulates):
             self.whole[node] = node.spec.empty().zero_() if node.accumulates else node.spec.empty()

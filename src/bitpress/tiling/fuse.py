@@ -1,4 +1,4 @@
-"""Merges nodes: padding into its convolution, and scaling and activations into the norm before them."""
+"""Merges padding and joins into their convolution, and scaling and activations into their norm."""
 
 from collections import Counter
 from math import prod
@@ -8,7 +8,7 @@ import torch
 
 from bitpress._core.checks import FLOATS
 from bitpress.tiling.graph import Node, Ref, Spec, dense, in_order
-from bitpress.tiling.nodes.calls import Call, Pointwise
+from bitpress.tiling.nodes.calls import Call, Pointwise, Resampling
 from bitpress.tiling.nodes.convolution import Convolution
 from bitpress.tiling.nodes.norms import ACTIVATIONS, MOST_UNIT_CHANNELS, Affine, Coefficients
 
@@ -30,9 +30,48 @@ def _absorb_padding(node: Convolution) -> None:
         return
     sizes = pad.arguments["pad"]
     if len(sizes) <= 2 * len(node.windows) and min(sizes, default=0) >= 0:
-        for back, before in enumerate(sizes[::2], 1):
-            node.windows[-back] = node.windows[-back]._replace(before=node.windows[-back].before + before)
-        node.inputs[0] = pad.inputs[0]
+        before = [*[0] * len(node.windows), *sizes[-2::-2]][-len(node.windows) :]
+        node.windows = tuple(
+            w._replace(before=w.before + more) for w, more in zip(node.windows, before, strict=True)
+        )
+        node.inputs[0], node.source = pad.inputs[0], pad.inputs[0].shape
+
+
+def _absorb_join(node: Convolution) -> None:
+    """Its buffer can be filled from the parts of a `cat` just as well, and from what they are copies of."""
+    cat = _called(node.inputs[0], "cat")
+    if not cat or any(ref.node.spec[2:] != node.spec[2:] or 0 in ref.shape for ref in cat.inputs):
+        return
+    dim, rows = cat.arguments["dim"] % len(node.source), node.source[cat.arguments["dim"]]
+    if dim == 1 or (
+        dim not in (0, node.preferred_axis)
+        and node.windows[dim - 2].reads(0, node.extent[dim], rows) == (0, rows)
+    ):
+        node.inputs[:1] = [clone.inputs[0] if (clone := _called(ref, "clone")) else ref for ref in cat.inputs]
+        node.parts, node.joined = len(cat.inputs), dim
+
+
+def _without_casts(node: Node) -> Node | None:
+    """Nearest upsampling in float32, between casts from and to a narrower type."""
+    middle = node.inputs[0].node
+    if not (
+        _is_cast(node)
+        and isinstance(middle, Resampling)
+        and "nearest" in middle.name
+        and node.inputs[0].is_plain
+    ):
+        return None
+    first = middle.inputs[0]
+    if (
+        first.is_plain
+        and _is_cast(first.node)
+        and middle.spec.dtype == torch.float32
+        and first.node.inputs[0].node.spec.dtype == node.spec.dtype
+    ):
+        return Resampling(
+            middle.op, middle.arguments | {"input": first.node.inputs[0]}, node.spec, middle.slabs
+        )
+    return None
 
 
 class _Fuser:
@@ -114,6 +153,7 @@ class _Fuser:
     def merged(self, node: Node) -> Node:
         if isinstance(node, Convolution):
             _absorb_padding(node)
+            _absorb_join(node)
         if type(node) is not Pointwise or not node.inputs:
             return node
         first = node.inputs[0].node
@@ -124,7 +164,7 @@ class _Fuser:
             and node.inputs[0].is_plain
         ):
             return self._extend(first, node) or node
-        return (node.name == "div" and self._unit_length(node)) or node
+        return (node.name == "div" and self._unit_length(node)) or _without_casts(node) or node
 
 
 def fuse(nodes: list[Node], results: list[Ref]) -> tuple[list[Node], list[Ref]]:

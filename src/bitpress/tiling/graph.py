@@ -80,7 +80,7 @@ class Node:
 
     name = ""
     preferred_axis: int | None = None
-    takes_pieces = False  # its first input comes as a list of runs of rows, not joined
+    parts = 0  # so many of its first inputs come as lists of runs of rows, not joined
     accumulates = False  # each band adds to one result, which comes as a last input and starts as zeros
 
     def __init__(self, inputs: Sequence[Ref], spec: Spec) -> None:

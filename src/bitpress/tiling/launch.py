@@ -1,13 +1,15 @@
 """Starts the kernels on bands that are dense, aligned and have their channels last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from math import gcd, prod
+from operator import mul
+from typing import Any
 
 import torch
 
 from bitpress._core import backend, kinds, launch
-from bitpress._core.checks import FLOATS
+from bitpress._core.checks import FLOATS, Facts
 from bitpress.tiling import kernels
 
 _TILE = 4096  # numbers in a tile of a norm
@@ -21,7 +23,6 @@ def _align(channels: int) -> int:
     return 1 if channels % 8 else 8
 
 
-@lru_cache(256)
 def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.Hardware) -> tuple[int, ...]:
     """Pixels, outputs and inputs of a step; stages; lanes. Tuned on an H100."""
     block = gcd(inputs, 128 // item) if inputs % 16 == 0 else 32
@@ -39,38 +40,42 @@ def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.H
     )
 
 
-def convolve(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    stride: Sequence[int],
-    dilation: Sequence[int],
+@lru_cache(4096)
+def _plan_convolution(
+    x: Facts,
+    weight: torch.Size,
+    out: torch.Size,
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
     groups: int,
-) -> None:
-    """Without padding."""
-    weight = weight if weight.data_ptr() % 16 == 0 else weight.clone()
-    inputs, outputs, taps = weight.shape[1], out.shape[1] // groups, (1, 1, *weight.shape[2:])[-3:]
-    depthwise, pixels = inputs == outputs == 1, out.numel() // out.shape[1]
+) -> Callable[[tuple[int, ...]], None]:
+    device, dtype, _, strides = x
+    inputs, outputs, taps = weight[1], out[1] // groups, (1, 1, *weight[2:])[-3:]
+    depthwise, pixels = inputs == outputs == 1, out.numel() // out[1]
     groups, outputs = (1, groups) if depthwise else (groups, outputs)
-    strides, machine = x.stride(), backend.hardware(x.device)
-    pixel_steps, tap_steps = (
-        (0, 0, *map(int.__mul__, strides[2:], steps))[-3:] for steps in (stride, dilation)
-    )
-    tiles = _tiles(inputs, outputs, x.itemsize, pixels * outputs >= 1 << 22, machine)
+    pixel_steps, tap_steps = ((0, 0, *map(mul, strides[2:], steps))[-3:] for steps in (stride, dilation))
+    tiles = _tiles(inputs, outputs, dtype.itemsize, pixels * outputs >= 1 << 22, backend.hardware(device))
     tiles = (32, tiles[1], 16, 1, 128) if depthwise else tiles
-    addresses = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    sizes = pixels, *(1, 1, *out.shape[2:])[-3:], groups, inputs, outputs
-    aligns = 1 if inputs % 16 else 8, _align(outputs)
-    constants = FLOATS[x.dtype], prod(taps), *taps[1:], int(depthwise), *aligns, *tiles
-    programs = -(-pixels // tiles[0]) * -(-outputs // tiles[1]) * groups
-    launch.launch(
-        x.device.index,
-        (kernels.CONVOLUTION,),
-        (programs,),
-        (addresses, sizes, (strides[0], *pixel_steps), tap_steps),
-        constants,
+    rest = (pixels, *(1, 1, *out[2:])[-3:], groups, inputs, outputs), (strides[0], *pixel_steps), tap_steps
+    constants = (
+        FLOATS[dtype],
+        prod(taps),
+        *taps[1:],
+        int(depthwise),
+        1 if inputs % 16 else 8,
+        _align(outputs),
+        *tiles,
     )
+    programs = -(-pixels // tiles[0]) * -(-outputs // tiles[1]) * groups
+    return launch.bind(device.index, (kernels.CONVOLUTION,), (programs,), rest, constants)
+
+
+def convolve(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, *settings: Any
+) -> None:
+    """Without padding. The settings are stride, dilation and groups."""
+    start = _plan_convolution((x.device, x.dtype, x.shape, x.stride()), weight.shape, out.shape, *settings)
+    start((x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()))
 
 
 def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:

@@ -79,7 +79,7 @@ def _sweep(sizer: Sizer, steps: Sequence[Step], made: dict[Node, Stops]) -> tupl
         for number, (ref, read, view) in enumerate(flow.edges[node]):
             if read and view and ref.node not in flow.whole:
                 rows, joined = _read(read.window, stops, made[ref.node], rows_of(ref.node))
-                scratch.add(at, joined, sizer.row_bytes[ref.node] * (number > 0 or not node.takes_pieces))
+                scratch.add(at, joined, sizer.row_bytes[ref.node] * (number >= node.parts))
                 scratch.add(at, rows, sizer.row_bytes[ref.node] * (view.order is not None))
         for source, kept in releases:
             freed.add(at, _counts(kept), sizer.row_bytes[source])

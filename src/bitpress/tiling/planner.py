@@ -5,18 +5,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from operator import itemgetter
 
 from bitpress.tiling import sizes
 from bitpress.tiling.flow import Flow, Stage
 from bitpress.tiling.fuse import fuse
 from bitpress.tiling.graph import Node
 from bitpress.tiling.nodes.calls import Call
+from bitpress.tiling.nodes.norms import GroupScales
 from bitpress.tiling.peak import predict
 from bitpress.tiling.schedule import Sizer, Step, rows_of
 from bitpress.tiling.sizes import MIB, BudgetError, Policy, format_bytes
 from bitpress.tiling.trace import Template, Trace
 
 _INDEX_LIMIT = 1 << 31
+_CANDIDATES, _MOST_EFFORT = 8, 50_000  # tensors tried in a round; nodes in all trials together
 _BLAS_WORKSPACE = 33 * MIB  # that torch takes, and keeps, at a stream's first matrix product on a GPU
 _PRODUCTS = {"linear", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 
@@ -61,51 +64,54 @@ def _work(stages: Sequence[Stage]) -> int:
 
 
 def _residents(flow: Flow, stages: Sequence[Stage]) -> list[tuple[int, set[Node]]]:
-    """For each stage, the bytes that it would hold with tiny bands, and the tensors that take them."""
+    """For each stage, how much it would hold with tiny bands, and in which tensors. Statistics count as 0."""
+    unit = max((node.spec.nbytes for node in flow.carried), default=0) // 64 + 1
     found, live = [], set[Node]()
     for stage in stages:
         after = live.union(stage.nodes).difference(stage.finished)
-        whole = sum(node.spec.nbytes for node in (live | after | {*stage.nodes}) & flow.whole)
-        found.append(
-            (
-                whole + max(sum(node.spec.nbytes for node in x - flow.whole) for x in (live, after)),
-                live | after,
-            )
-        )
+        whole = sum(node.spec.nbytes // unit for node in (live | after | {*stage.nodes}) & flow.whole)
+        carried = max(sum(node.spec.nbytes // unit for node in some - flow.whole) for some in (live, after))
+        found.append((whole + carried, live | after))
         live = after
     return found
 
 
 def _recomputations(flow: Flow, policy: Policy) -> Iterator[list[Stage]]:
-    """Stages that keep less and less: each time, one more tensor of the fullest stage is recomputed."""
+    """Stages that keep less and less. Each round recomputes one more tensor, from the fullest stages."""
     dropped, stages = set[Node](), flow.stages(())
-    most_work = _work(stages) * policy.most_work_percent // 100
+    most_work, residents = _work(stages) * policy.most_work_percent // 100, _residents(flow, stages)
     yield stages
-    while True:
-        residents = _residents(flow, stages)
+    for _ in range(_MOST_EFFORT // (_CANDIDATES * len(flow.nodes) + 1)):
+        fullest = {
+            node: size for size, live in sorted(residents, key=itemgetter(0)) for node in live & flow.carried
+        }
         now, options = sorted((size for size, _ in residents), reverse=True), []
-        fullest = (node for size, live in residents if size == now[0] for node in live & flow.carried)
-        for node in sorted(set(fullest), key=lambda node: (-node.spec.nbytes, flow.position[node]))[:6]:
+        for node in sorted(fullest, key=lambda x: (-fullest[x], -x.spec.nbytes, flow.position[x]))[
+            :_CANDIDATES
+        ]:
             trial = flow.stages(dropped | {node})
             after = sorted((size for size, _ in _residents(flow, trial)), reverse=True)
             if after < now and _work(trial) <= most_work:
                 options.append((after, _work(trial), flow.position[node], trial))
         if not options:
             return
-        after, _, position, stages = min(options, key=lambda option: option[:3])
+        after, _, position, stages = min(options, key=itemgetter(0, 1, 2))
         dropped.add(flow.nodes[position])
-        yield stages
+        residents = _residents(flow, stages)
+        if after[0] < now[0]:
+            yield stages
 
 
 def _describe(stage: Stage, steps: list[Step], flow: Flow, peak: int, depth: int) -> str:
     largest = max(stage.nodes, key=lambda node: prod(node.extent))
     if not stage.is_sweep:
-        return f"  whole: {', '.join(dict.fromkeys(node.name for node in stage.nodes))}; peak {format_bytes(peak)}"
+        names = dict.fromkeys(node.name for node in stage.nodes if not node.is_constant)
+        return f"  between: {', '.join(names)}; peak {format_bytes(peak)}"
     again, bands = sum(flow.depth[node] != depth for node in stage.nodes), len(steps[0].stops)
     count = f"{len(stage.nodes)} operators" + (f" ({again} recomputed)" if again else "")
     rows = -(-rows_of(largest) // bands)
-    cut = f"{bands} bands of {rows} along dimension {largest.axis} of {largest.extent}"
-    return f"  sweep: {count} in {cut}; peak {format_bytes(peak)}"
+    cut = f"{bands} bands of {rows} along dimension {largest.axis}" if bands > 1 else "one band"
+    return f"  sweep: {count} on {largest.extent} in {cut}; peak {format_bytes(peak)}"
 
 
 def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | None] = (None,)) -> Plan:
@@ -172,7 +178,7 @@ def _finish(
         _describe(stage, some, flow, peak, depth)
         for stage, some, peak, depth in zip(stages, steps, peaks, depths, strict=True)
         if stage.is_sweep
-        or any(node.name not in ("group statistics", "coefficients") for node in stage.nodes)
+        or any(not (node.is_constant or isinstance(node, GroupScales)) for node in stage.nodes)
     ]
     return replace(
         plan,

@@ -163,7 +163,8 @@ class Resampling(Call):
         result = self.spec.nbytes + (8 * prod(self.spec.shape) if "max_pool" in self.name else 0)
         if axis is None:
             return 0, result - self.spec.nbytes + self.inputs[0].nbytes * (not self.inputs[0].is_contiguous)
-        slab, each = self.slabs[axis], self.in_proportion(result, axis)[0]
+        slab = self.slabs[axis]
+        each = self.in_proportion(result, axis)[0]
         each += -(-self.inputs[0].nbytes * slab.down // (self.inputs[0].shape[axis] * slab.up))
         return each, each * (2 * slab.up + -(-3 * slab.margin * slab.up // slab.down))
 
