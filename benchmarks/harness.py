@@ -97,7 +97,7 @@ def _processor():
 
 def _versions():
     found = {}
-    for package in ("torch", "triton", "numba", "zipnn", "lz4", "comfy-kitchen"):
+    for package in ("torch", "triton", "numba", "zipnn", "lz4", "comfy-kitchen", "diffusers"):
         try:
             found[package] = version(package).partition("+")[0]
         except PackageNotFoundError:

@@ -167,6 +167,25 @@ def compressor_gain(rows):
     )
 
 
+def tiling_table(rows):
+    def cell(row, name, pattern):
+        return pattern.format(row[name]) if name in row else ""
+
+    lines = [
+        [
+            row["work"] if row["who"] == "uncut" else "",
+            row["who"],
+            *(number_text(row[name]) for name in ("ms", "peak_mib")),
+            *(cell(row, "predicted_mib", "{:,.0f}"), cell(row, "extra_work", "{:.0%}")),
+            *(cell(row, "error", "{:.1%}"), cell(row, "plan_s", "{:.2f}")),
+        ]
+        for row in rows
+    ]
+    return markdown(
+        ["work", "by", "ms", "peak, MiB", "predicted", "extra work", "error", "planning, s"], lines, 6
+    )
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -199,6 +218,8 @@ def page():
         compressor_gain=compressor_gain(kv_gpu["rows"]),
         compressor_table=compressor_table(kv_gpu["rows"] + kv_cpu["rows"]),
         attention_table=attention_table(kv_gpu["rows"] + kv_cpu["rows"]),
+        tiling_gpu=setup(load("tiling-cuda")),
+        tiling_table=tiling_table(load("tiling-cuda")["rows"]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

@@ -14,7 +14,9 @@ from bitpress import tiling
 
 def stable_diffusion():
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    return diffusers.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks)
+    return diffusers.AutoencoderKL(
+        block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512, **blocks
+    )
 
 
 class Residual(torch.nn.Sequential):

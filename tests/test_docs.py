@@ -25,6 +25,7 @@ def test_the_benchmark_page_shows_the_saved_results():
         "docs/topk",
         "docs/kv",
         "docs/kv-ops",
+        "docs/tiling",
     ],
 )
 def test_python_examples_run(page, tmp_path):

@@ -13,6 +13,7 @@ def fresh_plans_and_full_precision():
     with torch.no_grad():
         yield
     convolutions.fp32_precision = before
+    torch.cuda.empty_cache()  # cuDNN may have taken many gigabytes for the oracle
     for planner in vars(functional).values():
         if isinstance(planner, Planner):
             planner.plans.clear()

@@ -72,6 +72,7 @@ def test_a_narrow_wan_decoder(batch):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)], ids=str)
 @pytest.mark.parametrize("part", ["decoder", "encoder", "wan"])
 def test_full_widths_on_a_gpu(part, dtype, tolerance):
@@ -83,16 +84,8 @@ def test_full_widths_on_a_gpu(part, dtype, tolerance):
     else:
         function = getattr(autoencoder((128, 256, 512, 512)).to("cuda", dtype), part)
         x = torch.randn(1, 4, 121, 97) if part == "decoder" else picture(971, 777)
-    torch.backends.cudnn.enabled = dtype != torch.float32  # or the oracle may take 20 GB of workspace
-    try:
-        torch.nn.functional.linear(*[torch.ones(8, 8, device="cuda", dtype=dtype)] * 2)
-        check(
-            function,
-            x.to("cuda", dtype),
-            lambda out: getattr(out, "sample", out),
-            [0.15, 0.03],
-            tolerance,
-            slack=34 << 20,
-        )
-    finally:
-        torch.backends.cudnn.enabled = True
+    torch.nn.functional.linear(
+        *[torch.ones(8, 8, device="cuda", dtype=dtype)] * 2
+    )  # takes cuBLAS's workspace
+    shares = [0.15, 0.03] if dtype == torch.bfloat16 else [0.01]
+    check(function, x.to("cuda", dtype), lambda out: getattr(out, "sample", out), shares, tolerance, 34 << 20)

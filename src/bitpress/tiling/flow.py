@@ -77,7 +77,7 @@ def _choose_axes(nodes: Sequence[Node], preferred: int | None) -> None:
     for node in nodes:
         if node.axis is None:
             node.axis = _follow_inputs(node)
-        if node.axis is None and max(x.nbytes for x in (node.spec, *node.inputs)) >= least:
+        if node.axis is None and max(ref.nbytes for ref in (node.ref, *node.inputs)) >= least:
             axes = (axis for axis in range(len(node.extent)) if _can_cut(node, axis))
             node.axis = max(axes, key=node.extent.__getitem__, default=None)
 

@@ -26,10 +26,9 @@ def _align(channels: int) -> int:
 def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.Hardware) -> tuple[int, ...]:
     """Pixels, outputs and inputs of a step; stages; lanes. Tuned on an H100."""
     block = gcd(inputs, 128 // item) if inputs % 16 == 0 else 32
-    widest = 128 if item == 2 and machine.shared_bytes else 64
-    columns = min(max(_power_of_two(outputs), 16), widest)
-    if large and item == 2 and inputs % 16 == 0 and machine.capability == 90 and columns == 128:
-        return (128, 256, block, 4, 256) if outputs % 256 == 0 else (256, 128, block, 4, 256)
+    columns = min(max(_power_of_two(outputs), 16), 64)
+    if large and item == 2 and inputs % 16 == 0 and machine.capability == 90 and outputs > 64:
+        return (256, 128, block, 4, 256) if -outputs % 128 < 64 else (256, 64, block, 4, 128)
     roomy = machine.shared_bytes >= 160 << 10
     return (
         128,

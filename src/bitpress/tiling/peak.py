@@ -18,7 +18,7 @@ Rows = NDArray[np.int64]  # a number for each band
 
 @lru_cache(4096)
 def _counts(stops: Stops) -> Rows:
-    return np.diff(np.array(stops, np.int64), prepend=0)
+    return np.array([stop - start for start, stop in pairwise((0, *stops))], np.int64)
 
 
 @lru_cache(4096)

@@ -129,7 +129,7 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
         prod(x.shape) >= _INDEX_LIMIT
         for node in traced.nodes
         if type(node) is not Call
-        for x in (node.spec, *node.inputs)
+        for x in (node.ref, *node.inputs)
     )
     if overflows:
         smallest = 1 << 80

@@ -36,8 +36,11 @@ def call(op: Any, arguments: dict[str, Any]) -> Any:
 
 
 @lru_cache(1 << 14)
-def results_of(op: Any, described: tuple[Any, ...], _default_dtype: torch.dtype) -> Shape | list[Shape] | Any:
-    """`described` has a name, a type and a value for each argument, with a Shape for each tensor."""
+def results_of(op: Any, described: tuple[Any, ...], _default_dtype: torch.dtype) -> Any:
+    """`described` has a name, a type and a value for each argument, with a Shape for each tensor.
+
+    The result is a Shape, a list of them, or a number.
+    """
     tensors: list[torch.Tensor] = []
 
     def build(x: Any) -> Any:
@@ -66,7 +69,7 @@ def results_of(op: Any, described: tuple[Any, ...], _default_dtype: torch.dtype)
         bases = (
             i
             for i, base in enumerate(tensors)
-            if torch._C._is_alias_of(x, base) and x.dtype == base.dtype and plain
+            if x.untyped_storage() is base.untyped_storage() and x.dtype == base.dtype and plain
         )
         if (viewed := next(bases, None)) is not None:
             return Shape(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype, viewed)

@@ -20,6 +20,7 @@ from bitpress.tiling.shapes import Shape, results_of, schema_of
 
 aten = torch.ops.aten
 _BY_DEVICE = (aten.to, aten.type_as)  # whether these copy cannot be seen on the meta device
+_TRACED, _RESULTS = -1, -2  # keys in the memo of `deepcopy`, whose own are ids
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -30,7 +31,7 @@ class Template(NamedTuple):
     shared: dict[Any, Any]  # by id, what is not to be copied
 
     def fill(self, results: Sequence[torch.Tensor]) -> Any:
-        return copy.deepcopy(self.value, self.shared | {"results": results})
+        return copy.deepcopy(self.value, self.shared | {_RESULTS: results})
 
 
 class Trace(NamedTuple):
@@ -45,7 +46,7 @@ class _Place:
         self.number = number
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        return memo["results"][self.number]
+        return memo[_RESULTS][self.number]
 
 
 class _Memory:
@@ -64,7 +65,7 @@ class _Memory:
 
 
 class _Traced(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     memory: _Memory
     layout_of: Shape
 
@@ -82,12 +83,12 @@ class _Traced(torch.Tensor):
         raise RuntimeError("this tensor is left over from bitpress.tiling's dry run, and has no values")
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        if "traced" not in memo:
+        if _TRACED not in memo:
             return self.clone()
-        memo["traced"].append(Ref(self.memory.node, *self.layout_of[:3]))
-        return _Place(len(memo["traced"]) - 1)
+        memo[_TRACED].append(Ref(self.memory.node, *self.layout_of[:3]))
+        return _Place(len(memo[_TRACED]) - 1)
 
-    def __repr__(self, *_: Any, **__: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"traced tensor({tuple(self.shape)}, {self.dtype})"
 
 
@@ -146,9 +147,8 @@ class _Tracer(TorchDispatchMode):
         if op.overloadpacket in _BY_DEVICE:
             return self._decompose(op, args, kwargs)
         try:
-            results = results_of(
-                op, tuple((key, type(x), _describe(x)) for key, x in given.items()), torch.get_default_dtype()
-            )
+            described: Any = tuple((key, type(x), _describe(x)) for key, x in given.items())
+            results = results_of(op, described, torch.get_default_dtype())
         except (RuntimeError, NotImplementedError) as error:
             if _READS_VALUES.isdisjoint(op.tags) and "meta" not in str(error).lower():
                 raise
@@ -162,7 +162,7 @@ class _Tracer(TorchDispatchMode):
         several = type(results) is list
         if all(type(x) is not Shape or x.viewed is not None for x in (results if several else [results])):
             views = [
-                _Traced(tensors[x.viewed].memory, x) if type(x) is Shape else x
+                _Traced(tensors[x.viewed or 0].memory, x) if type(x) is Shape else x
                 for x in (results if several else [results])
             ]
             return _like(op, views) if several else views[0]
@@ -178,7 +178,9 @@ class _Tracer(TorchDispatchMode):
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if not several:
-            return self._record(recognise(op, arguments, Spec(*results[:2], results.dtype, device)))
+            return self._record(
+                recognise(op, arguments, Spec(results.shape, results.strides, results.dtype, device))
+            )
         specs = [Spec(*x[:2], x.dtype, device) if type(x) is Shape else None for x in results]
         total = sum(spec.nbytes for spec in specs if spec)
         picks = [
@@ -284,8 +286,10 @@ def trace(
             raise RuntimeError(
                 "the module changes a list or dict among its arguments; fit the function that calls it"
             )
-        shared = {id(x): x for m in modules for x in (m, *m._parameters.values(), *m._buffers.values())}
-        template = Template(copy.deepcopy(returned, shared | {"traced": results}), shared)
+        shared: dict[int, Any] = {
+            id(x): x for m in modules for x in (m, *m._parameters.values(), *m._buffers.values())
+        }
+        template = Template(copy.deepcopy(returned, shared | {_TRACED: results}), shared)
         del traced, args, kwargs, returned, after
 
         def keeps_activations() -> bool:

@@ -47,10 +47,10 @@ def _band_view(
         starts[dim], offset = divmod(offset, base_strides[dim])
     steps, last = [], list(starts)
     for size, stride in zip(shape, strides, strict=True):
-        dim = next((dim for dim in outer_first if base_strides[dim] <= stride and size > 1), None)
-        if dim is not None and stride % base_strides[dim]:
+        within = next((dim for dim in outer_first if base_strides[dim] <= stride and size > 1), None)
+        if within is not None and stride % base_strides[within]:
             return None
-        steps.append((0, 0) if dim is None else (dim, stride // base_strides[dim]))
+        steps.append((0, 0) if within is None else (within, stride // base_strides[within]))
         last[steps[-1][0]] += (size - 1) * steps[-1][1]
     along = [v for v, (dim, times) in enumerate(steps) if dim == axis and times]
     within_row = sum(last[dim] * base_strides[dim] for dim in outer_first[outer_first.index(axis) + 1 :])

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, in pieces of heads and queries. Every query sees all its keys at once."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import gcd, prod
 from typing import Any
@@ -117,47 +118,49 @@ class Attention(Node):
             return bias.copy_(mask)
         return torch.where(mask.expand_as(bias), like.new_zeros(()), like.new_full((), -torch.inf), out=bias)
 
+    def _attend(
+        self,
+        out: torch.Tensor,
+        rows: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None = None,
+    ) -> None:
+        """Fills some heads, `rows` queries at a time."""
+        k, v = (_aligned(x).expand(*out.shape[:2], -1, -1) for x in (k, v))
+        causal = self.causal and rows == self.queries
+        for first in range(0, self.queries, rows):
+            some, bias, keys = slice(first, first + rows), None, self.keys
+            count = min(rows, self.queries - first)
+            if mask is not None:
+                bias = self._additive(mask[:, :, some] if mask.shape[2] > 1 else mask, first, count, keys, q)
+            elif self.causal and not causal:
+                keys = min(keys, first + count)
+                bias = self._additive(None, first, count, keys, q)
+            out[:, :, some] = torch.nn.functional.scaled_dot_product_attention(
+                _aligned(q[:, :, some]).expand(*out.shape[:2], -1, -1),
+                *(k[:, :, :keys], v[:, :, :keys], bias),
+                is_causal=causal,
+                **self.options,
+            )
+
+    def _part(self, x: torch.Tensor, outer: Sequence[int], items: slice, heads: range) -> torch.Tensor:
+        """Dimensions that are broadcast keep a length of 1."""
+        x = x[tuple(at % size for at, size in zip(outer, x.shape, strict=False))]
+        share = self.heads // x.shape[1]
+        return x[items if len(x) > 1 else slice(None), heads[0] // share : heads[-1] // share + 1]
+
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
         result, (items, heads, rows, _) = self.spec.empty(), self._piece(cut)
-        dims = max(result.dim(), 4)
-        out, q, k, v, *masks = (x[(None,) * (dims - x.dim())] for x in (result, *inputs))
-        starts = [
-            (h, min(h + heads, g + self.group))
-            for g in range(0, self.heads, self.group)
-            for h in range(g, g + self.group, heads)
-        ]
-        for *outer, item, (head, last) in product(
-            *map(range, out.shape[:-4]), range(0, self.batch, items), starts
-        ):
-
-            def part(
-                x: torch.Tensor, outer: Any = outer, item: int = item, head: int = head, last: int = last
-            ) -> torch.Tensor:
-                """Dimensions that are broadcast keep a length of 1."""
-                x = x[tuple(at % size for at, size in zip(outer, x.shape, strict=False))]
-                x = x if len(x) == 1 else x[item : item + items]
-                share = self.heads // x.shape[1]
-                return x[:, head // share : (last - 1) // share + 1]
-
-            target = part(out)
-            key, value = (_aligned(part(x)).expand(*target.shape[:2], -1, -1) for x in (k, v))
-            for first in range(0, self.queries, rows):
-                some = slice(first, first + rows)
-                query = _aligned(part(q)[:, :, some]).expand(*target.shape[:2], -1, -1)
-                mask, keys = part(masks[0]) if masks else None, self.keys
-                causal = self.causal and rows == self.queries
-                if mask is not None:
-                    mask = self._additive(
-                        mask[:, :, some] if mask.shape[2] > 1 else mask, first, query.shape[2], keys, q
-                    )
-                elif self.causal and not causal:
-                    keys = min(keys, first + query.shape[2])
-                    mask = self._additive(None, first, query.shape[2], keys, q)
-                target[:, :, some] = torch.nn.functional.scaled_dot_product_attention(
-                    query, key[:, :, :keys], value[:, :, :keys], mask, is_causal=causal, **self.options
-                )
-                del mask, query
-            del key, value
+        tensors = [x[(None,) * (max(result.dim(), 4) - x.dim())] for x in (result, *inputs)]
+        groups = (range(first, first + self.group) for first in range(0, self.heads, self.group))
+        for some in (group[at : at + heads] for group in groups for at in range(0, self.group, heads)):
+            for outer, item in product(
+                product(*map(range, tensors[0].shape[:-4])), range(0, self.batch, items)
+            ):
+                out, *given = (self._part(x, outer, slice(item, item + items), some) for x in tensors)
+                self._attend(out, rows, *given)
         return result
 
 

@@ -128,7 +128,7 @@ class Lines(Pointwise):
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
         first, on_cpu = self.inputs[0], self.spec.device.type == "cpu"
         wide = prod(first.shape) * max(first.node.spec.dtype.itemsize, 4)
-        if not self.first_only or self.name == "pad":
+        if not self.first_only or self.name == "prelu":
             return 0, 0
         if self.name == "rms_norm" and (
             on_cpu or any(ref.node.spec.dtype != self.spec.dtype for ref in self.inputs)
@@ -165,7 +165,8 @@ class Resampling(Call):
             return 0, result - self.spec.nbytes + self.inputs[0].nbytes * (not self.inputs[0].is_contiguous)
         slab = self.slabs[axis]
         each = self.in_proportion(result, axis)[0]
-        each += -(-self.inputs[0].nbytes * slab.down // (self.inputs[0].shape[axis] * slab.up))
+        if "shuffle" not in self.name or self.spec.device.type == "cpu":
+            each += -(-self.inputs[0].nbytes * slab.down // (self.inputs[0].shape[axis] * slab.up))
         return each, each * (2 * slab.up + -(-3 * slab.margin * slab.up // slab.down))
 
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
