@@ -1,5 +1,6 @@
 """Decoders and operators under a budget, beside their uncut selves and diffusers' tiles."""
 
+import statistics
 import time
 from functools import partial
 
@@ -32,15 +33,16 @@ def super_resolution():
 
 
 def observe(call):
-    """After a first call: the median seconds of three, the peak, and the result."""
+    """The peak and the result of a second call, and the median seconds of that and two more."""
     call()
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    before, seconds = (
-        torch.cuda.memory_allocated(),
-        harness.host([lambda: (call(), torch.cuda.synchronize())], 3, False),
-    )
-    peak, result = torch.cuda.max_memory_allocated() - before, call()
-    return seconds, peak, getattr(result, "sample", result).float()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    first, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+    more = [harness.host([lambda: (call(), torch.cuda.synchronize())], 1, False) for _ in range(2)]
+    return statistics.median([first, *more]), peak, getattr(result, "sample", result).float()
 
 
 def measure(run, work, function, inputs, shares, tiles=None):
@@ -72,24 +74,24 @@ def measure(run, work, function, inputs, shares, tiles=None):
 def cases():
     """Each makes a function, its inputs, and the shares. Weights are random."""
 
-    def decoder(make, shape, shares, dtype=torch.bfloat16):
+    def decoder(make, shape, shares, dtype=torch.bfloat16, tiled=False):
         vae = make().to(dtype).eval()
-        return vae.decode, [torch.randn(shape, dtype=dtype)], shares, vae
+        return vae.decode, [torch.randn(shape, dtype=dtype)], shares, vae if tiled else None
 
     def random(*shape):
         return torch.randn(shape, dtype=torch.bfloat16)
 
     convolve = partial(functional.conv2d, padding=1)
     return {
-        "SD decoder, 2048 px": lambda: decoder(stable_diffusion, (1, 4, 256, 256), [1.8, 3.3, 6, 12]),
+        "SD decoder, 2048 px": lambda: decoder(
+            stable_diffusion, (1, 4, 256, 256), [1.8, 3.3, 6, 12], tiled=True
+        ),
         "Wan decoder, 81 x 480 x 832": lambda: decoder(
             diffusers.AutoencoderKLWan, (1, 16, 21, 60, 104), [2.5, 3.2]
         ),
-        "SD decoder, 2 x 776 x 1000 px": lambda: decoder(stable_diffusion, (2, 4, 97, 125), [2, 6])[:3],
-        "SD decoder, 512 px": lambda: decoder(stable_diffusion, (1, 4, 64, 64), [2])[:3],
-        "SD decoder, 1024 px, fp32": lambda: decoder(stable_diffusion, (1, 4, 128, 128), [2], torch.float32)[
-            :3
-        ],
+        "SD decoder, 2 x 776 x 1000 px": lambda: decoder(stable_diffusion, (2, 4, 97, 125), [2, 6]),
+        "SD decoder, 512 px": lambda: decoder(stable_diffusion, (1, 4, 64, 64), [2]),
+        "SD decoder, 1024 px, fp32": lambda: decoder(stable_diffusion, (1, 4, 128, 128), [2], torch.float32),
         "SD encoder, 2048 px": lambda: (
             stable_diffusion().bfloat16().eval().encoder,
             [random(1, 3, 2048, 2048)],

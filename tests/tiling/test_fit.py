@@ -1,3 +1,6 @@
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -17,13 +20,12 @@ def least_for(module, x):
 
 def test_a_module_that_fits_runs_untouched():
     network, x, calls = super_resolution(), torch.randn(1, 3, 20, 20), []
-    network[0].register_forward_hook(lambda *_: calls.append(1))
+    network[0].register_forward_hook(lambda *given: calls.append(type(given[2])))
     small = tiling.fit(network)
     assert small.plan(x).untouched
     assert "untouched" in str(small.plan(x))
-    calls.clear()
     assert_same(small(x), network(x))
-    assert len(calls) == 2
+    assert calls[-2:] == [torch.Tensor] * 2
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,88 @@ def test_a_dry_run_leaves_nothing_in_the_module(always_cut):
     assert module.table is None
 
 
+def test_a_module_with_effects_runs_if_it_fits():
+    small = tiling.fit(counting := Counting())
+    assert [small(torch.ones(1)).item() for _ in range(2)] == [1, 2]
+    assert counting.calls == 2
+
+
+def test_state_outside_the_weights_makes_a_new_plan(always_cut):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.scales[0] * self.config.gain * self._nested["a"]["b"] + self._offset
+
+    inner = Scaled()
+    vars(inner).update(
+        scales=[1.0], config=SimpleNamespace(gain=1.0), _nested={"a": {"b": 1.0}}, _offset=torch.ones(1)
+    )
+    pipeline, factor, x = SimpleNamespace(net=inner), 1, torch.randn(4, 4)
+    small = tiling.fit(function := lambda x: pipeline.net(x) * factor, "1GB")
+    for holder, name in [
+        (inner.scales, 0),
+        (vars(inner.config), "gain"),
+        (inner._nested["a"], "b"),
+        (vars(inner), "_offset"),
+    ] * 2:
+        small(x)
+        holder[name], factor = holder[name] + 1, factor + (name == "b")
+        assert_close(small(x), function(x))
+    factor = 7
+    assert_close(small(x), function(x))
+
+
+def test_a_fitted_module_or_method_can_take_the_place_of_the_original(always_cut):
+    network, x = norm_chain(blocks=1), torch.randn(1, 3, 9, 9)
+    expected, keys = network(x), list(network.state_dict())
+    network[2] = tiling.fit(network[2], "1GB")
+    assert list(network.state_dict()) == keys
+    assert not network[2].training
+    for variant in (network, copy.deepcopy(network), tiling.fit(network, "1GB")):
+        assert_close(variant(x), expected)
+    with pytest.raises(AttributeError, match=r"fit\(module.append"):
+        network[2].append(nn.ReLU())
+    network.forward = tiling.fit(network.forward, 1)
+    with pytest.raises(tiling.BudgetError):
+        network(x)
+
+
+def test_channels_last_is_kept(always_cut):
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 9, 9).to(memory_format=torch.channels_last)
+
+    def network(x):
+        y = layer(x)
+        y.contiguous().mul_(2)
+        return y, y.permute(0, 2, 3, 1).view(-1, 4)
+
+    got, expected = fit_finest(network, x), network(x)
+    assert_close(got, expected)
+    assert got[0].stride() == expected[0].stride()
+
+
+def test_a_transformer_layer_stays_in_its_budget():
+    layer, x = nn.TransformerEncoderLayer(64, 8, 128, batch_first=True).eval(), torch.randn(1, 1024, 64)
+    got, peak = measure(lambda: tiling.fit(layer, "8MiB")(x), "cpu")
+    assert peak <= 8 * MIB
+    assert_close(got, layer(x))
+
+
+def test_rows_too_large_for_32_bits_are_cut_another_way_or_refused():
+    x, weight = meta(2048, 1024, 2, 1024), meta(1024, 1024, 1, 1)
+    with pytest.raises(ValueError, match="fewer than 2\\^31"):
+        tiling.plan(functional.conv2d, x, weight, budget="1TiB")
+    assert tiling.conv2d(x, weight, budget="1TiB").shape == x.shape
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
 class Stateful(nn.Module):
     def forward(self, x):
         self.last = x * 2
@@ -196,12 +280,14 @@ class Stateful(nn.Module):
     [
         (lambda x, _: x if x.sum() > 0 else -x, "needs the values"),
         (lambda x, _: x[x > 0], "needs the values"),
+        (lambda x, _: x.add_(1) * 2, "changes an argument in place"),
+        (lambda x, _, inner=Counting(): inner(x), "changes a number"),  # noqa: B008
         (lambda x, kept: kept.append(x * 2), "changes a list or dict"),
-        (lambda x, _, norm=nn.BatchNorm2d(3): norm(x), "holds|eval"),  # noqa: B008
+        (lambda x, _, norm=nn.BatchNorm2d(3): norm(x), "eval"),  # noqa: B008
         (lambda x, _, inner=Stateful(): inner(x), "keeps tensors from a call"),  # noqa: B008
     ],
 )
-def test_what_cannot_be_planned_is_refused(module, message):
+def test_what_cannot_be_planned_is_refused(module, message, always_cut):
     with pytest.raises(RuntimeError, match=message):
         tiling.fit(module, "1GB")(torch.ones(2, 3, 4, 4), [])
 

@@ -73,6 +73,11 @@ STEPS = {
     "positions": lambda x: x + torch.arange(x.shape[2], device=x.device)[:, None] / 9,
     "several results": lambda x: x - x.max(1, keepdim=True).values + x.sort(3).values,
     "bits": lambda x: x + (x.view(torch.int32) * 0).float(),
+    "literals": lambda x: x * torch.tensor(2.0) + x.new_tensor([1.0]),
+    "shapes in place": lambda x: (x * 2).unsqueeze_(0).transpose_(3, 4).squeeze_(0),
+    "unknown operators": lambda x: (
+        x.roll((1, 2), (2, 3)) + x.logsumexp((2, 3), True) + x.median() + (x > 0).sum() * 0
+    ),
     "in place": write_to_parts,
     "attention": attend,
 }

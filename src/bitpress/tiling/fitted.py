@@ -2,11 +2,9 @@
 
 import gc
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,47 +16,13 @@ from bitpress.tiling.execute import execute
 from bitpress.tiling.graph import Source
 from bitpress.tiling.planner import Plan, make_plan
 from bitpress.tiling.sizes import Policy, operator_budget, parse_budget
-from bitpress.tiling.trace import trace
+from bitpress.tiling.survey import VALUES, Opaque, Survey
+from bitpress.tiling.trace import is_tracing, trace
 
 Budget = int | float | str | None
 DEFAULT = Policy()
 
 _MOST_PLANS = 64
-_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, Enum)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-
-
-def _owners(function: Any) -> list[torch.nn.Module]:
-    """The modules that a callable is, is bound to, or names."""
-    if isinstance(function, partial):
-        found = [*_owners(function.func), *function.args, *function.keywords.values()]
-    elif hasattr(function, "__code__") and not hasattr(function, "__self__"):
-        cells = (cell.cell_contents for cell in function.__closure__ or ())
-        found = [*cells, *map(function.__globals__.get, function.__code__.co_names)]
-    else:
-        found = [getattr(function, "__self__", function)]
-    return list(
-        dict.fromkeys(inner for x in found if isinstance(x, torch.nn.Module) for inner in x.modules())
-    )
-
-
-def _state(modules: Sequence[torch.nn.Module]) -> tuple[Any, ...]:
-    """What a trace may have depended on, apart from the values of tensors."""
-    return tuple(
-        (
-            name,
-            x
-            if isinstance(x, _VALUES)
-            else tuple(map(id, x.values()))
-            if type(x) in (dict, OrderedDict)
-            else id(x),
-        )
-        for module in modules
-        for name, x in vars(module).items()
-        if name[0] != "_"
-        or name in ("_parameters", "_buffers", "_modules", *_HOOKS)
-        or isinstance(x, _VALUES)
-    )
 
 
 def _settings() -> tuple[Any, ...]:
@@ -101,11 +65,14 @@ def _holds(plan: Plan) -> bool:
     return all((x.shape, x.stride(), x.dtype, x.device) == spec for x, spec in held)
 
 
-class Planner:
+class Planner(Opaque):
     """Makes and keeps the plans of one function."""
 
     def __init__(self, function: Callable[..., Any], axes: Sequence[int | None] = (None,)) -> None:
-        self.function, self.axes, self.plans = function, axes, dict[Any, Plan]()
+        self.function, self.axes, self.plans = function, axes, dict[Any, tuple[Plan, Survey]]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"plans": {}}
 
     @_without_collections()
     def plan(
@@ -113,22 +80,22 @@ class Planner:
     ) -> Plan:
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a tiling.Policy, got {type(policy).__name__}")
-        modules = _owners(self.function)
+        survey = Survey(self.function)
         facts = tuple(
             (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), x)
             for x in leaves
         )
         # An object of another kind may change unseen, so a call with one is planned anew.
-        known = all(isinstance(x, (torch.Tensor, *_VALUES)) for x in leaves)
-        key = (facts, tree, budget, policy, device, _settings(), _state(modules)) if known else None
-        if (plan := self.plans.get(key)) and _holds(plan):
-            return plan
+        known = all(isinstance(x, (torch.Tensor, *VALUES)) for x in leaves)
+        key = (facts, tree, budget, policy, device, _settings(), survey.key) if known else None
+        if (kept := self.plans.get(key)) and _holds(kept[0]):
+            return kept[0]
         weights = {
-            id(x): x for module in modules for x in (*module.parameters(False), *module.buffers(False))
+            id(x): x for module in survey.modules for x in (*module.parameters(False), *module.buffers(False))
         }.values()
         real = (x.device for x in (*leaves, *weights) if isinstance(x, torch.Tensor) and not x.is_meta)
         place = usable_device(device or next(real, "cpu"))
-        traced = trace(self.function, modules, leaves, tree, place)
+        traced = trace(self.function, survey.modules, leaves, tree, place)
         if budget is None:
             given = sum(
                 node.spec.nbytes for node in traced.nodes if isinstance(node, Source) and not node.is_constant
@@ -136,11 +103,13 @@ class Planner:
             budget = operator_budget(_total_memory(place), given + sum(x.nbytes for x in weights), policy)
         plan = make_plan(traced, budget, policy, self.axes)
         if key is not None:
-            self.plans = dict([*self.plans.items()][1 - _MOST_PLANS :]) | {key: plan}
+            self.plans = dict([*self.plans.items()][1 - _MOST_PLANS :]) | {key: (plan, survey)}
         return plan
 
     @outside_graphs
     def run(self, args: Any, kwargs: Any, budget: int | None, policy: Policy) -> Any:
+        if is_tracing():  # as a part of a larger call, whose budget counts
+            return self.function(*args, **kwargs)
         leaves, tree = pytree.tree_flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         if torch.is_grad_enabled() and any(
@@ -157,40 +126,63 @@ class Planner:
             return self.function(*args, **kwargs)
 
 
-class Fitted(torch.nn.Module):
-    """What `fit` returns. Attributes that it lacks are the module's."""
+class Fitted:
+    """What `fit` returns for a function or method."""
 
-    def __init__(self, module: Callable[..., Any], budget: Budget, policy: Policy) -> None:
-        super().__init__()
-        if not callable(module):
-            raise TypeError(f"module must be a torch.nn.Module or a function, got {type(module).__name__}")
-        self.module, self.policy, self._planner = module, policy, Planner(module)
+    def __init__(self, function: Callable[..., Any], budget: Budget, policy: Policy) -> None:
+        if not callable(function):
+            raise TypeError(f"module must be a torch.nn.Module or a function, got {type(function).__name__}")
+        self.function, self.policy, self._planner = function, policy, Planner(function)
         self.budget = None if budget is None else parse_budget(budget)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._planner.run(args, kwargs, self.budget, self.policy)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments."""
         return self._planner.plan(*pytree.tree_flatten((args, kwargs)), self.budget, self.policy)
 
+
+class FittedModule(torch.nn.Module):
+    """What `fit` returns for a module. With that one's attributes and `state_dict`, it can take its place."""
+
+    _fitted: Fitted
+
+    def __init__(self, fitted: Fitted) -> None:
+        super().__init__()
+        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(fitted.function)[name] for name in shared}, _fitted=fitted)
+        del vars(self)["training"]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fitted(*args, **kwargs)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        return self._fitted.plan(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("_"):
-                raise
-            return getattr(self.module, name)
+        if name.startswith("__") or "_fitted" not in vars(self):
+            raise AttributeError(name)
+        found = getattr(self._fitted.function, name)
+        if isinstance(found, MethodType):
+            raise AttributeError(
+                f"only a call of the module itself has the budget; use tiling.fit(module.{name}, ...)"
+            )
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._fitted.function, name, value)
 
 
-def fit(module: Callable[..., Any], budget: Budget = None, *, policy: Policy = DEFAULT) -> Fitted:
+def fit(module: Callable[..., Any], budget: Budget = None, *, policy: Policy = DEFAULT) -> Any:
     """A module that is called like this one, for inference, and allocates at most `budget` in a call.
 
     `module` may also be a function or a method, such as `vae.decode`. The budget is bytes or text such as
     "2GiB"; it covers the result, but not the inputs and weights. The default is 85% of the device's memory
     less those. A call raises `BudgetError`, before any work, if no plan fits.
     """
-    return Fitted(module, budget, policy)
+    fitted = Fitted(module, budget, policy)
+    return FittedModule(fitted) if isinstance(module, torch.nn.Module) else fitted
 
 
 def plan(

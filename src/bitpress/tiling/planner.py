@@ -11,17 +11,16 @@ from bitpress.tiling import sizes
 from bitpress.tiling.flow import Flow, Stage
 from bitpress.tiling.fuse import fuse
 from bitpress.tiling.graph import Node
-from bitpress.tiling.nodes.calls import Call
+from bitpress.tiling.nodes.calls import PRODUCTS, Call
 from bitpress.tiling.nodes.norms import GroupScales
 from bitpress.tiling.peak import predict
 from bitpress.tiling.schedule import Sizer, Step, rows_of
 from bitpress.tiling.sizes import MIB, BudgetError, Policy, format_bytes
 from bitpress.tiling.trace import Template, Trace
 
-_INDEX_LIMIT = 1 << 31
+_INDEX_LIMIT, _NEVER = 1 << 31, 1 << 80
 _CANDIDATES, _MOST_EFFORT = 8, 50_000  # tensors tried in a round; nodes in all trials together
 _BLAS_WORKSPACE = 33 * MIB  # that torch takes, and keeps, at a stream's first matrix product on a GPU
-_PRODUCTS = {"linear", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _describe(stage: Stage, steps: list[Step], flow: Flow, peak: int, depth: int
 def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | None] = (None,)) -> Plan:
     """`axes` are tried in turn for convolutions, where None is the height."""
     uses_blas = any(
-        node.spec.device.type == "cuda" and (node.name in _PRODUCTS or not getattr(node, "fused", True))
+        node.spec.device.type == "cuda" and (node.name in PRODUCTS or not getattr(node, "fused", True))
         for node in traced.nodes
     )
 
@@ -132,13 +131,17 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
         for x in (node.ref, *node.inputs)
     )
     if overflows:
-        smallest = 1 << 80
+        smallest = _NEVER
     elif untouched <= budget:
         return Plan(budget, untouched, untouched)
+    if traced.effects:
+        raise RuntimeError(f"this call would have to be cut, and cannot be: the module {traced.effects[0]}")
     nodes, results = fuse(traced.nodes, traced.results)
     for axis in axes:
         flow = Flow(nodes, results, axis)
         sizer = Sizer(flow, policy)
+        if any(count // rows_of(node) >= _INDEX_LIMIT // 4 for node, count in sizer.elements.items()):
+            continue  # a single row, with its halo, would be too large
         ladder = sizes.band_sizes(sizer.largest, policy)
         for stages in _recomputations(flow, policy):
             peaks: dict[int, list[int]] = {}
@@ -165,6 +168,8 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
                     Plan(budget, peak(band), untouched),
                     [*map(bound, peaks[band])],
                 )
+    if smallest == _NEVER:
+        raise ValueError("a tensor cannot be cut into pieces of fewer than 2^31 elements; split the batch")
     raise BudgetError(budget, smallest)
 
 

@@ -31,6 +31,8 @@ def _convolution(op: Any, given: Arguments, spec: Spec) -> Sequence[Node]:
     )
     if isinstance(padding, str):
         padding = [reach // 2 if padding == "same" else 0 for reach in reaches]
+    if min(padding) < 0:
+        raise RuntimeError(f"a convolution's padding must not be negative, got {padding}")
     windows = [
         Window(reach, 1, reach - pad, step) if transposed else Window(reach, step, pad)
         for reach, step, pad in zip(reaches, stride, _each(padding, dims), strict=True)

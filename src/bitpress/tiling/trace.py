@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from bitpress._core.checks import check_tensor
 from bitpress.tiling.graph import Node, Ref, Source, Spec, in_order
+from bitpress.tiling.nodes.attention import Attention
 from bitpress.tiling.nodes.calls import Arguments, Call, Write, refs_in
+from bitpress.tiling.nodes.gather import channels_last
 from bitpress.tiling.recognise import RULES, recognise
 from bitpress.tiling.shapes import Shape, results_of, schema_of
 
@@ -39,6 +41,7 @@ class Trace(NamedTuple):
     results: list[Ref]
     template: Template
     untouched_peak: int
+    effects: list[str]  # of a call besides its result, which a cut one would not have
 
 
 class _Place:
@@ -97,6 +100,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.device, self.held, self.peak = device, 0, 0  # the device stands in for "meta"
         self.nodes: list[Node] = []
+        self.effects: list[str] = []
         self.constants: dict[int, _Traced] = {}
         self.memories: weakref.WeakSet[_Memory] = weakref.WeakSet()
 
@@ -141,6 +145,14 @@ class _Tracer(TorchDispatchMode):
         if unbatched:
             with self:
                 return op(args[0].unsqueeze(0), *args[1:], **kwargs).squeeze(0)
+        if op is aten.detach_.default:
+            return args[0]
+        if (
+            op is aten.as_strided.default
+            and given["storage_offset"] is not None
+            and isinstance(tensors[0].memory.node, Source)
+        ):
+            self.effects.append("addresses the memory around a tensor that it was given")
         if op is aten.stack.default:
             with self:
                 return torch.cat([x.unsqueeze(given["dim"]) for x in args[0]], given["dim"])
@@ -153,11 +165,15 @@ class _Tracer(TorchDispatchMode):
             if _READS_VALUES.isdisjoint(op.tags) and "meta" not in str(error).lower():
                 raise
             raise RuntimeError(f"{op} needs the values of a tensor, which a plan cannot know") from error
-        if torch.Tag.inplace_view in op.tags or (name in ("batch_norm", "instance_norm") and _updates(given)):
-            raise RuntimeError(
-                f"{op} changes a tensor's shape or the module's buffers; call eval() on the module"
-            )
+        if torch.Tag.inplace_view in op.tags:
+            return _reshape_in_place(op, args, results)
+        if name in ("batch_norm", "instance_norm") and _updates(given):
+            self.effects.append("updates its buffers, as it does until eval() is called")
         if written:
+            if type(results) is Shape and results.shape != tuple(
+                getattr(given[written[0]], "shape", results.shape)
+            ):
+                raise RuntimeError(f"{op} would resize its output, which cannot be planned")
             return self._write(op, given, written)
         several = type(results) is list
         if all(type(x) is not Shape or x.viewed is not None for x in (results if several else [results])):
@@ -178,6 +194,7 @@ class _Tracer(TorchDispatchMode):
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if not several:
+            results = _as_on_device(name, results, tensors, device)
             return self._record(
                 recognise(op, arguments, Spec(results.shape, results.strides, results.dtype, device))
             )
@@ -205,8 +222,9 @@ class _Tracer(TorchDispatchMode):
         if len(written) > 1 or type(target) is not _Traced:
             raise RuntimeError(f"{op} writes to several tensors at once, which cannot be planned")
         base, arguments = target.memory.node, _as_refs(given)
-        if isinstance(base, Source) and base.is_constant:
-            raise RuntimeError(f"{op} changes a tensor that the module holds; only inference can be planned")
+        if isinstance(base, Source):
+            what = "its own tensor (is it in eval mode?)" if base.is_constant else "an argument"
+            self.effects.append(f"changes {what} in place")
         name = op.overloadpacket.__name__.removesuffix("_")
         pure = getattr(getattr(aten, name, None), op._overloadname, None) if op.namespace == "aten" else None
         alike = written[0] == "self" and arguments["self"].is_plain and not isinstance(base, Source)
@@ -217,6 +235,27 @@ class _Tracer(TorchDispatchMode):
             self.nodes.append(Write(op, arguments, written[0]))
         target.memory.node = self.nodes[-1]
         return target
+
+
+def _as_on_device(name: str, result: Shape, tensors: list[_Traced], device: torch.device) -> Shape:
+    """The meta device forgets that these keep the channels last."""
+    convolves = "conv" in name and name in RULES
+    deciding = (
+        tensors[:2] if convolves else tensors[:1] if name == "group_norm" and device.type == "cpu" else []
+    )
+    if any(x.dim() in (4, 5) and x.stride(1) < x.stride(-1) and x.shape[1] > 1 for x in deciding):
+        return result._replace(strides=channels_last(result.shape))
+    return result
+
+
+def _reshape_in_place(op: Any, args: Sequence[Any], layout: Shape) -> _Traced:
+    x: _Traced = args[0]
+    if type(x) is not _Traced or "resize" in op.__name__ or "set" in op.__name__:
+        raise RuntimeError(f"{op} changes a tensor's size or memory, which cannot be planned")
+    with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
+        op(*args)
+    x.layout_of = layout._replace(viewed=None)
+    return x
 
 
 def _updates(given: Arguments) -> bool:
@@ -266,6 +305,25 @@ def _state_restored(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
                 holder.update(content or {})
 
 
+def is_tracing() -> bool:
+    return any(isinstance(mode, _Tracer) for mode in _get_current_dispatch_mode_stack())
+
+
+def _counters(modules: Sequence[torch.nn.Module]) -> dict[tuple[int, str], Any]:
+    return {(id(m), name): x for m in modules for name, x in vars(m).items() if type(x) in (int, float)}
+
+
+@contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """torch's fast path for transformer layers is one operator, with all the scores inside."""
+    was_on = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_on)
+
+
 def trace(
     function: Callable[..., Any],
     modules: Sequence[torch.nn.Module],
@@ -279,12 +337,15 @@ def trace(
     with _state_restored(modules), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         traced = [tracer.source(x, i) if isinstance(x, torch.Tensor) else x for i, x in enumerate(leaves)]
         args, kwargs = pytree.tree_unflatten(traced, tree)
-        with tracer:
+        counters = _counters(modules)
+        with tracer, _without_fused_layers():
             returned = function(*args, **kwargs)
+        if any(counters.get(k, x) != x for k, x in _counters(modules).items()):
+            tracer.effects.append("changes a number among its attributes")
         after, tree_after = pytree.tree_flatten((args, kwargs))
         if tree_after != tree or any(a is not b for a, b in zip(traced, after, strict=True)):
-            raise RuntimeError(
-                "the module changes a list or dict among its arguments; fit the function that calls it"
+            tracer.effects.append(
+                "changes a list or dict among its arguments; fit the function that calls it"
             )
         shared: dict[int, Any] = {
             id(x): x for m in modules for x in (m, *m._parameters.values(), *m._buffers.values())
@@ -296,7 +357,8 @@ def trace(
             return any(not memory.node.is_constant for memory in tracer.memories)
 
         if keeps_activations() and (gc.collect(), keeps_activations())[1]:
-            raise RuntimeError(
-                "the module or a hook keeps tensors from a call, which a planned call would not update"
-            )
-    return Trace(in_order(results, tracer.nodes), results, template, tracer.peak)
+            tracer.effects.append("or a hook keeps tensors from a call")
+    peak = tracer.peak
+    if any(isinstance(module, torch.nn.MultiheadAttention) for module in modules):
+        peak += max((node.scores_bytes() for node in tracer.nodes if isinstance(node, Attention)), default=0)
+    return Trace(in_order(results, tracer.nodes), results, template, peak, tracer.effects)

@@ -87,6 +87,10 @@ class Attention(Node):
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
         return 0, self._piece(cut)[3]
 
+    def scores_bytes(self) -> int:
+        """With their softmax."""
+        return 2 * prod(self.spec.shape[:-1]) * self.keys * self.spec.dtype.itemsize
+
     def may_differ_in_layout(self) -> bool:
         return False
 

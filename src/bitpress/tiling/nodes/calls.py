@@ -13,6 +13,22 @@ from bitpress.tiling.sizes import SAME, Slab
 
 Arguments = dict[str, Any]  # by the names in an operator's schema, with a Ref for each tensor
 
+PRODUCTS = {"linear", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
+_LEAN = PRODUCTS | {
+    "arange",
+    "zeros",
+    "ones",
+    "full",
+    "empty",
+    "randn",
+    "rand",
+    "embedding",
+    "index_select",
+    "gather",
+    "flip",
+}
+_LEAN |= {"_adaptive_avg_pool2d", "_softmax", "softmax", "repeat", "copy_", "fill_", "zero_", "_to_copy"}
+
 
 def refs_in(arguments: Arguments) -> list[Ref]:
     return [
@@ -46,9 +62,15 @@ class Call(Node):
         self.name = op.overloadpacket.__name__
 
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
-        """Most operators at worst copy their inputs into the layout they want."""
-        copies = sum(ref.nbytes for ref in self.inputs if not ref.is_contiguous)
-        return 0, self.others + copies + (4 * self.inputs[0].nbytes if self.name in ("sort", "topk") else 0)
+        """Some at worst copy inputs into another layout. Of others nothing is known, so this is generous."""
+        copies = self.others + sum(ref.nbytes for ref in self.inputs if not ref.is_contiguous)
+        if self.name in _LEAN:
+            return 0, copies
+        widths = ((prod(ref.shape), ref.node.spec.dtype) for ref in self.inputs)
+        wide = sum(
+            count * max(dtype.itemsize, 4 if dtype.is_floating_point else 8) for count, dtype in widths
+        )
+        return 0, copies + 4 * wide + 2 * self.spec.nbytes
 
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
         result = call(self.op, filled(self.arguments, inputs))
@@ -127,7 +149,7 @@ class Lines(Pointwise):
 
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
         first, on_cpu = self.inputs[0], self.spec.device.type == "cpu"
-        wide = prod(first.shape) * max(first.node.spec.dtype.itemsize, 4)
+        wide = prod(first.shape) * max(first.node.spec.dtype.itemsize, self.spec.dtype.itemsize, 4)
         if not self.first_only or self.name == "prelu":
             return 0, 0
         if self.name == "rms_norm" and (

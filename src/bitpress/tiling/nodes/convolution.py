@@ -53,7 +53,8 @@ class Convolution(Node):
             return result // channels[1] * self.depth * self.groups + padded + result + self.weight_bytes
         # Both in another layout with channels in whole vectors, and likewise the weights.
         vector = 16 if self.on_cpu else 8
-        wider = [-(-count // self.groups // vector) * vector * self.groups / count for count in channels]
+        groups = 1 if self.groups == channels[0] else self.groups  # depthwise has kernels of its own
+        wider = [-(-count // groups // vector) * vector * groups / count for count in channels]
         return int(padded * wider[0] + result * wider[1] + 2 * self.weight_bytes * wider[0] * wider[1])
 
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
