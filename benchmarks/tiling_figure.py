@@ -35,7 +35,7 @@ if __name__ == "__main__":
         left.imshow(picture.clamp(0, 255).byte())
         shown = right.imshow(error.amax(2), vmin=0, vmax=32, cmap="magma")
         left.set_title(f"{name}: {20 * (255 / error.square().mean().sqrt()).log10():.0f} dB")
-        right.set_title(f"its error: up to {error.max():.2g} of 255")
+        right.set_title(f"its error: up to {error.max():.3g} of 255")
         left.axis("off"), right.axis("off")
     figure.colorbar(shown, ax=axes, shrink=0.8)
     figure.savefig(Path(__file__).parent.parent / "docs/tiling.jpg", dpi=110, pil_kwargs={"quality": 88})

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from bitpress import tiling
+from bitpress.tiling.fitted import _without_collections
 
 
 def smallest(call):
@@ -26,6 +27,7 @@ def fit_finest(module, *args, bands=128):
     return finest(lambda *given, **options: tiling.fit(module, **options)(*given), *args, bands=bands)
 
 
+@_without_collections()  # which would free other tensors meanwhile
 def measure(call, device):
     """A call's result, and the most bytes that it had allocated at once."""
     if torch.device(device).type == "cuda":

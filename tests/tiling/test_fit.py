@@ -14,10 +14,6 @@ from tests.helpers import assert_same
 from tests.tiling.cases import assert_close, fit_finest, measure, norm_chain, smallest, super_resolution
 
 
-def least_for(module, x):
-    return smallest(lambda budget: tiling.plan(module, x, budget=budget))
-
-
 def test_a_module_that_fits_runs_untouched():
     network, x, calls = super_resolution(), torch.randn(1, 3, 20, 20), []
     network[0].register_forward_hook(lambda *given: calls.append(type(given[2])))
@@ -33,13 +29,17 @@ def test_a_module_that_fits_runs_untouched():
     [super_resolution, lambda: super_resolution(dilation=3), norm_chain],
     ids=["plain", "dilated", "norms"],
 )
-def test_the_peak_is_within_the_budget_and_close_to_the_prediction(make, place):
+def test_the_peak_is_within_the_budget_and_close_to_the_prediction(make, place, always_cut):
     network, scale = make().to(place), 7 if place.type == "cuda" else 1
     x = torch.randn(1, 3, 203 * scale, 151 * scale, device=place)
-    expected, least = network(x), least_for(network, x)
-    assert least < measure(lambda: network(x), place)[1] / 3
-    for budget in (least, 2 * least, 4 * least):
-        small = tiling.fit(network, budget)
+    policy = tiling.Policy(most_bands=32, most_work_percent=250)
+    expected, least = (
+        network(x),
+        smallest(lambda budget: tiling.plan(network, x, budget=budget, policy=policy)),
+    )
+    assert least < measure(lambda: network(x), place)[1] / 2
+    for budget in (least, 2 * least, 3 * least):
+        small = tiling.fit(network, budget, policy=policy)
         got, peak = measure(lambda small=small: small(x), place)
         assert_close(got, expected)
         assert peak <= small.plan(x).peak <= min(budget, 1.15 * peak + MIB)

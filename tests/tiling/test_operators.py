@@ -172,7 +172,7 @@ def large(name, device):
     """An operator, torch's, and arguments of a few MiB on the CPU and some hundred on a GPU."""
     scale, dtype = (8, torch.bfloat16) if device.type == "cuda" else (1, torch.float32)
     random = partial(torch.randn, device=device, dtype=dtype)
-    x, q = random(1, 64, 200 * scale, 150 * scale), random(1, 8, 1000 * scale * 2, 64)
+    x, q = random(1, 64, 200 * scale, 150 * scale), random(1, 8, 500 * scale * (4 if scale > 1 else 1), 64)
     attention = tiling.scaled_dot_product_attention, functional.scaled_dot_product_attention
     return {
         "conv2d": (tiling.conv2d, functional.conv2d, x, random(64, 64, 3, 3) / 24, None, 1, 1),
@@ -198,6 +198,7 @@ def large(name, device):
 )
 def test_a_call_stays_in_its_budget_with_its_output_and_casts(name, place):
     ours, theirs, *arguments = large(name, place)
+    ours = partial(ours, policy=tiling.Policy(most_bands=128 if place.type == "cuda" else 32))
     least, expected = smallest(lambda budget: ours(*arguments, budget=budget)), theirs(*arguments)
     assert least < 1.6 * expected.nbytes + (70 << 20 if place.type == "cuda" else 3 << 20)
     for budget in (least, least * 3 // 2, 4 * least):

@@ -1,12 +1,13 @@
 """Runs a plan. peak.py predicts what this allocates, so the two change together."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from bitpress.tiling.flow import Edge, Stage
-from bitpress.tiling.graph import Cut, Node
+from bitpress.tiling.graph import Cut, Node, dense
 from bitpress.tiling.planner import Program
 from bitpress.tiling.schedule import Step
 
@@ -15,6 +16,7 @@ class _Bands:
     """The rows of a tensor that are still needed, in the pieces they were made in."""
 
     def __init__(self, axis: int) -> None:
+        self.halo_stop = 0  # of the piece that was last moved to the halo's place
         self.axis, self.pieces = axis, list[tuple[int, int, torch.Tensor]]()
 
     def between(self, low: int, high: int) -> list[torch.Tensor]:
@@ -26,13 +28,34 @@ class _Bands:
             if max(start, low) < min(stop, high)
         ]
 
-    def release(self, row: int) -> None:
-        """Frees all rows before this one."""
+    def release(self, row: int, halo: torch.Tensor | None) -> None:
+        """Frees all rows before this one. `halo` is memory for the rest of the piece that this splits."""
         while self.pieces and self.pieces[0][1] <= row:
             del self.pieces[0]
         if self.pieces and self.pieces[0][0] < row:
             start, stop, x = self.pieces[0]
-            self.pieces[0] = row, stop, x.narrow(self.axis, row - start, stop - row).clone()
+            rest = x.narrow(self.axis, row - start, stop - row)
+            if halo is None:
+                rest = rest.clone()
+            elif stop != self.halo_stop:
+                rest, self.halo_stop = (
+                    halo.as_strided(rest.shape, dense(rest.shape, rest.stride())).copy_(rest),
+                    stop,
+                )
+            self.pieces[0] = row, stop, rest
+
+
+def _places_for_halos(steps: Sequence[Step]) -> dict[Node, torch.Tensor]:
+    by_device, places = defaultdict(list), dict[Node, torch.Tensor]()
+    for release in (release for step in steps for release in step.releases if release.halo_rows):
+        by_device[release.source.spec.device].append(release)
+    for device, releases in by_device.items():
+        sizes = [release.halo_bytes for release in releases]
+        parts = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+        places |= {
+            source: part.view(source.spec.dtype) for (source, *_), part in zip(releases, parts, strict=True)
+        }
+    return places
 
 
 class _Run:
@@ -77,14 +100,15 @@ class _Run:
             self.whole[node].narrow(axis, start, stop - start).copy_(result)
 
     def sweep(self, stage: Stage, steps: list[Step]) -> None:
+        halos = _places_for_halos(steps)
         for band in range(len(steps[0].stops)):
             for step in steps:
                 start, stop = step.stops[band - 1] if band else 0, step.stops[band]
                 if stop > start:
                     self._band(step, start, stop)
-                for source, kept in step.releases:
+                for source, kept, _ in step.releases:
                     if source in self.bands:
-                        self.bands[source].release(kept[band])
+                        self.bands[source].release(kept[band], halos.get(source))
         for node in stage.finished:
             self.whole.pop(node, None)
             self.bands.pop(node, None)

@@ -9,6 +9,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from bitpress.tiling.graph import Node, Read, Ref, Source
+from bitpress.tiling.nodes.convolution import Convolution
+from bitpress.tiling.nodes.norms import Affine, Pixelwise
 from bitpress.tiling.views import BandView, band_view
 
 _SMALL_SHARE = 256  # a tensor under this part of the largest is not cut for its own sake
@@ -82,6 +84,26 @@ def _choose_axes(nodes: Sequence[Node], preferred: int | None) -> None:
             node.axis = max(axes, key=node.extent.__getitem__, default=None)
 
 
+def _spare_copies(nodes: Sequence[Node], whole: Collection[Node]) -> None:
+    """Tells a norm if its bands are sure to come dense, aligned and with the channels last."""
+    ready: set[Node] = set()
+    for node in nodes:
+        fed = [ref.node in ready and ref.is_plain for ref in node.inputs]
+        if isinstance(node, Pixelwise):
+            node.copies = not (fed[0] and node.axis == 2)
+        shape = node.extent
+        simple = (
+            len(shape) == 4
+            and shape[0] == 1
+            and node.axis == 2
+            and min(shape[1:]) > 1
+            and shape[1] * shape[3] % 8 == 0
+        )
+        makes = isinstance(node, Affine) or (isinstance(node, Convolution) and node.source[1] > 1)
+        if simple and node not in whole and (makes or (node.name == "add" and all(fed))):
+            ready.add(node)
+
+
 class Flow:
     """`preferred` replaces the height as the axis of convolutions and resampling."""
 
@@ -114,6 +136,7 @@ class Flow:
             for edge in self.edges[node]
             if self.depth[edge.ref.node] != self.depth[node]
         } - self.whole
+        _spare_copies(self.nodes, self.whole)
         self.position = {node: number for number, node in enumerate(self.nodes)}
         self._by_depth: dict[int, list[Node]] = defaultdict(list)
         for node in self.nodes:

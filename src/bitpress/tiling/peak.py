@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from bitpress.tiling.flow import Stage
 from bitpress.tiling.graph import Cut, Node
-from bitpress.tiling.schedule import Sizer, Step, rows_of
-from bitpress.tiling.sizes import Slab, Stops, Window
+from bitpress.tiling.schedule import Sizer, Step, band_ends, rows_of
+from bitpress.tiling.sizes import MIB, Slab, Stops, Window
 
 Rows = NDArray[np.int64]  # a number for each band
 
@@ -34,14 +34,14 @@ def _read(window: Window | Slab, stops: Stops, made: Stops, rows: int) -> tuple[
 @lru_cache(4096)
 def _trimmed(kept: Stops, made: Stops) -> Rows:
     """The rows that are copied so that the rest of their band can be freed."""
-    ends = (made[min(bisect_left(made, row), len(made) - 1)] for row in kept)
-    return np.array(
-        [
-            max(end - row, 0) * (row > before)
-            for end, (before, row) in zip(ends, pairwise((0, *kept)), strict=True)
-        ],
-        np.int64,
-    )
+    rests = zip(band_ends(kept, made), pairwise((0, *kept)), strict=True)
+    return np.array([(end - row) * (row > before) for end, (before, row) in rests], np.int64)
+
+
+def _with_rounding(node: Node, stops: Stops, each: int) -> int:
+    """A row's bytes. CUDA's allocator adds up to a MiB to a larger block, a quarter on average."""
+    rounds = node.spec.device.type == "cuda" and each * -(-stops[-1] // len(stops)) > MIB
+    return each + rounds * len(stops) * (MIB * 2 // 5) // max(stops[-1], 1)
 
 
 class _Ledger:
@@ -67,13 +67,15 @@ class _Ledger:
 
 def _sweep(sizer: Sizer, steps: Sequence[Step], made: dict[Node, Stops]) -> tuple[int, int]:
     """The most bytes above those at its start, and how many more it holds at its end."""
-    flow, bands = sizer.flow, len(steps[0].stops)
+    flow, bands, halos = sizer.flow, len(steps[0].stops), 0
     taken, freed, scratch, trimming = _Ledger(), _Ledger(), _Ledger(), _Ledger()
     first_band, always = _counts((1,) * bands), _counts(tuple(range(1, bands + 1)))
     for at, (node, stops, overwrites, releases) in enumerate(steps):
         counts, each, made[node] = _counts(stops), sizer.row_bytes[node], stops
         stays = node in flow.whole
-        taken.add(at, *((first_band, node.spec.nbytes) if stays else (counts, each)))
+        taken.add(
+            at, *((first_band, node.spec.nbytes) if stays else (counts, _with_rounding(node, stops, each)))
+        )
         scratch.add(at, counts, sizer.scratch[node][0] + each * (stays - overwrites))
         scratch.add(at, always, sizer.scratch[node][1])
         for number, (ref, read, view) in enumerate(flow.edges[node]):
@@ -81,14 +83,20 @@ def _sweep(sizer: Sizer, steps: Sequence[Step], made: dict[Node, Stops]) -> tupl
                 rows, joined = _read(read.window, stops, made[ref.node], rows_of(ref.node))
                 scratch.add(at, joined, sizer.row_bytes[ref.node] * (number >= node.parts))
                 scratch.add(at, rows, sizer.row_bytes[ref.node] * (view.order is not None))
-        for source, kept in releases:
-            freed.add(at, _counts(kept), sizer.row_bytes[source])
-            trimming.add(at, _trimmed(kept, made[source]), sizer.row_bytes[source])
+        for release in releases:
+            source, kept = release[:2]
+            taken_each = _with_rounding(source, made[source], sizer.row_bytes[source])
+            if release.halo_rows:
+                freed.add(at, _counts(band_ends(kept, made[source])), taken_each)
+                halos += release.halo_bytes
+            else:
+                freed.add(at, _counts(kept), taken_each)
+                trimming.add(at, _trimmed(kept, made[source]), sizer.row_bytes[source])
     gained, lost, extra, copied = (
         x.table(len(steps), bands).ravel() for x in (taken, freed, scratch, trimming)
     )
     held = np.cumsum(gained - lost)
-    return int((held + lost + np.maximum(extra, copied)).max()), int(held[-1])
+    return halos + int((held + lost + np.maximum(extra, copied)).max()), int(held[-1])
 
 
 def predict(sizer: Sizer, stages: Sequence[Stage], band_bytes: int) -> list[int]:

@@ -155,11 +155,13 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
                 known[band] = known.get(band) or predict(sizer, stages, band)
                 return bound(max(known[band], default=0))
 
-            smallest = min(smallest, peak(ladder[-1]))
-            if peak(ladder[-1]) <= budget:
-                band = ladder[
-                    bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda band: peak(band) <= budget)
-                ]
+            # The thinnest bands nearly always take the least, but their number has a cost too.
+            best = len(ladder) - 1
+            while best >= 3 and budget < peak(ladder[best]) > peak(ladder[best - 3]):
+                best -= 3
+            smallest = min(smallest, peak(ladder[best]))
+            if peak(ladder[best]) <= budget:
+                band = ladder[bisect_left(ladder, True, hi=best, key=lambda band: peak(band) <= budget)]
                 return _finish(
                     traced,
                     sizer,

@@ -1,5 +1,6 @@
 """The rows that each node of a sweep computes and gives up in each band, for planner and executor."""
 
+from bisect import bisect_left
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -10,11 +11,40 @@ from bitpress.tiling.graph import Cut, Node
 from bitpress.tiling.sizes import Policy, Stops
 
 
+class Release(NamedTuple):
+    """After each band, the rows of `source` before `kept` are freed, and the rest of their band is copied.
+
+    The copy of a tensor that lives in one sweep goes to its place, of `halo_rows`, in that sweep's one buffer
+    for halos. A thousand small tensors would each be rounded up by the allocator.
+    """
+
+    source: Node
+    kept: Stops
+    halo_rows: int
+
+    @property
+    def halo_bytes(self) -> int:
+        return -(-self.halo_rows * row_bytes(self.source) // 512) * 512
+
+
 class Step(NamedTuple):
     node: Node
     stops: Stops
     overwrites: bool
-    releases: list[tuple[Node, Stops]]  # inputs that it is the last to read, and the first row still needed
+    releases: list[Release]  # of the inputs that it is the last to read
+
+
+@lru_cache(4096)
+def band_ends(kept: Stops, made: Stops) -> Stops:
+    """For each first row that is kept, the end of the band that it splits, or itself."""
+    return tuple(row and made[min(bisect_left(made, row), len(made) - 1)] for row in kept)
+
+
+@lru_cache(4096)
+def _halo_rows(kept: Stops, made: Stops) -> int:
+    """0 where bands are so thin that they are their own halos, and a place would mostly lie empty."""
+    rests = sorted(end - row for end, row in zip(band_ends(kept, made), kept, strict=True))
+    return rests[-1] if rests[-1] == rests[len(rests) // 2] else 0
 
 
 @lru_cache(4096)
@@ -76,12 +106,12 @@ class Sizer:
                         stops[source] = _later(stops.get(source, needed), needed)
                     needed_from[source] = _earlier(needed_from.get(source, kept), kept)
                     readers.setdefault(source, []).append(node)
-        releases: dict[Node, list[tuple[Node, Stops]]] = {}
+        releases: dict[Node, list[Release]] = {}
         for source, kept in needed_from.items():
             if source in finished and source not in flow.whole:
-                releases.setdefault(readers[source][0], []).append(
-                    (source, _earlier(kept, stops[source]) if source in inside else kept)
-                )
+                kept = _earlier(kept, stops[source]) if source in inside else kept
+                halo_rows = _halo_rows(kept, stops[source]) if source in inside else 0
+                releases.setdefault(readers[source][0], []).append(Release(source, kept, halo_rows))
 
         def overwrites(node: Node) -> bool:
             first = node.inputs[0].node

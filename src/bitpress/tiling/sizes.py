@@ -151,7 +151,7 @@ def band_count(rows: int, elements: int, nbytes: int, band_bytes: int, policy: P
 
 def band_sizes(largest: int, policy: Policy) -> list[int]:
     """The bytes of a band that a planner tries, in falling order."""
-    counts = {base << power for base in (2, 3) for power in range(policy.most_bands.bit_length())}
+    counts = {base << power for base in (2, 3, 5) for power in range(policy.most_bands.bit_length())}
     return [
         max(-(-largest // n), 1) for n in sorted({1, policy.most_bands} | counts) if n <= policy.most_bands
     ]
@@ -192,8 +192,14 @@ class AttentionCost(NamedTuple):
 def attention_piece(
     pairs: int, queries: int, cost: AttentionCost, limit: int, policy: Policy
 ) -> tuple[int, int]:
-    """Pairs and queries: as many queries as fit for one pair, then as many pairs. At least one of each."""
-    rows = min(max((limit - cost.pair) // max(cost.row + cost.shared_row, 1), 1), queries)
+    """Pairs and queries, at least one of each: as many queries as fit for one pair, then as many pairs.
+
+    Where the pairs share a mask, all of them go together if that leaves room for enough queries.
+    """
+    rows = (limit - pairs * cost.pair) // max(pairs * cost.row + cost.shared_row, 1)
+    if not cost.shared_row or rows < min(policy.attention_rows, queries):
+        rows = (limit - cost.pair) // max(cost.row + cost.shared_row, 1)
+    rows = min(max(rows, 1), queries)
     if policy.attention_rows <= rows < queries:
         rows -= rows % policy.attention_rows
     each = max(cost.pair + rows * cost.row, 1)

@@ -39,7 +39,9 @@ def _small(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return Spec(shape, dense(shape), dtype, device)
 
 
-class _Pixelwise(Node):
+class Pixelwise(Node):
+    copies = True  # its input, to get the channels last
+
     def reads(self, axis: int) -> Sequence[Read | None] | None:
         return [Read(axis, SAME), *[None] * (len(self.inputs) - 1)] if axis > 1 else None
 
@@ -47,10 +49,13 @@ class _Pixelwise(Node):
         """A copy with the channels last and, without the kernel, one in float32."""
         x = self.inputs[0]
         wide = 0 if _on_kernel(x.node.spec) else prod(x.shape) * _wide(x.node.spec.dtype).itemsize
-        return self.in_proportion(x.nbytes + wide + 2 * wide // x.shape[1], axis)
+        is_result = not self.accumulates and wide == self.spec.nbytes
+        return self.in_proportion(
+            x.nbytes * self.copies + wide * (not is_result) + 2 * wide // x.shape[1], axis
+        )
 
 
-class Moments(_Pixelwise):
+class Moments(Pixelwise):
     """Each channel's sum and sum of squares in float64, as (batch, parts, 2, channels)."""
 
     name, accumulates = "moments", True
@@ -125,7 +130,7 @@ class Coefficients(Node):
         return result
 
 
-class Affine(_Pixelwise):
+class Affine(Pixelwise):
     """x * scale + shift, and an activation. With `floor`, each pixel of x is first scaled to length 1."""
 
     name = "norm"
