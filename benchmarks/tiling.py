@@ -87,7 +87,7 @@ def cases():
             stable_diffusion, (1, 4, 256, 256), [1.8, 3.3, 6, 12], tiled=True
         ),
         "Wan decoder, 81 x 480 x 832": lambda: decoder(
-            diffusers.AutoencoderKLWan, (1, 16, 21, 60, 104), [2.5, 3.2]
+            diffusers.AutoencoderKLWan, (1, 16, 21, 60, 104), [2.5]
         ),
         "SD decoder, 2 x 776 x 1000 px": lambda: decoder(stable_diffusion, (2, 4, 97, 125), [2, 6]),
         "SD decoder, 512 px": lambda: decoder(stable_diffusion, (1, 4, 64, 64), [2]),

@@ -88,4 +88,4 @@ def test_full_widths_on_a_gpu(part, dtype, tolerance):
         *[torch.ones(8, 8, device="cuda", dtype=dtype)] * 2
     )  # takes cuBLAS's workspace
     shares = [0.15, 0.03] if dtype == torch.bfloat16 else [0.01]
-    check(function, x.to("cuda", dtype), lambda out: getattr(out, "sample", out), shares, tolerance, 34 << 20)
+    check(function, x.to("cuda", dtype), lambda out: getattr(out, "sample", out), shares, tolerance, 40 << 20)

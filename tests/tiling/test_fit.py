@@ -42,7 +42,7 @@ def test_the_peak_is_within_the_budget_and_close_to_the_prediction(make, place, 
         small = tiling.fit(network, budget, policy=policy)
         got, peak = measure(lambda small=small: small(x), place)
         assert_close(got, expected)
-        assert peak <= small.plan(x).peak <= min(budget, 1.15 * peak + MIB)
+        assert peak <= small.plan(x).peak <= min(budget, 1.15 * peak + scale * MIB)
 
 
 def test_recomputing_begins_only_where_the_budget_demands_it():

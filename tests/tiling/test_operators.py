@@ -200,7 +200,7 @@ def test_a_call_stays_in_its_budget_with_its_output_and_casts(name, place):
     ours, theirs, *arguments = large(name, place)
     ours = partial(ours, policy=tiling.Policy(most_bands=128 if place.type == "cuda" else 32))
     least, expected = smallest(lambda budget: ours(*arguments, budget=budget)), theirs(*arguments)
-    assert least < 1.6 * expected.nbytes + (70 << 20 if place.type == "cuda" else 3 << 20)
+    assert least < 1.6 * expected.nbytes + (80 << 20 if place.type == "cuda" else 3 << 20)
     for budget in (least, least * 3 // 2, 4 * least):
         got, peak = measure(partial(ours, *arguments, budget=budget), place)
         assert peak <= budget

@@ -32,16 +32,8 @@ def read_64_if(address: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def meet() -> None:
-    """Waits for all members, whose writes can then be read."""
+    """Waits for all members, and orders their reads and writes. None may end while another reads from it."""
     tl.inline_asm_elementwise("barrier.cluster.arrive; barrier.cluster.wait;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def part() -> None:
-    """Waits until all members have used what they read, before which none may end."""
-    tl.inline_asm_elementwise(
-        "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "=r", [], tl.int32, False, 1
-    )
 
 
 @triton.jit

@@ -209,7 +209,7 @@ def select_kernel(
                 )
             has_keys = (count >= k) & (count <= CAPACITY)
         if CLUSTER > 1:
-            cluster.part()
+            cluster.meet()
             cluster.end_if(member > 0)
         if (count < k) | (count > CAPACITY):
             whole = (scores, length, index_bits)

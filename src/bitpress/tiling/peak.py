@@ -38,10 +38,19 @@ def _trimmed(kept: Stops, made: Stops) -> Rows:
     return np.array([(end - row) * (row > before) for end, (before, row) in rests], np.int64)
 
 
+def _rounding(node: Node, nbytes: int) -> int:
+    """CUDA's allocator hands out up to a MiB more than is asked for, where that is over a MiB."""
+    return MIB if node.spec.device.type == "cuda" and nbytes > MIB else 0
+
+
+def _whole_bytes(node: Node) -> int:
+    return node.spec.nbytes + _rounding(node, node.spec.nbytes)
+
+
 def _with_rounding(node: Node, stops: Stops, each: int) -> int:
-    """A row's bytes. CUDA's allocator adds up to a MiB to a larger block, a quarter on average."""
-    rounds = node.spec.device.type == "cuda" and each * -(-stops[-1] // len(stops)) > MIB
-    return each + rounds * len(stops) * (MIB * 2 // 5) // max(stops[-1], 1)
+    """A row's bytes. Small bands share the allocator's segments, and few of them are rounded."""
+    rows = max(-(-stops[-1] // len(stops)), 1)
+    return each + min(_rounding(node, each * rows) // rows, each // 16)
 
 
 class _Ledger:
@@ -74,7 +83,7 @@ def _sweep(sizer: Sizer, steps: Sequence[Step], made: dict[Node, Stops]) -> tupl
         counts, each, made[node] = _counts(stops), sizer.row_bytes[node], stops
         stays = node in flow.whole
         taken.add(
-            at, *((first_band, node.spec.nbytes) if stays else (counts, _with_rounding(node, stops, each)))
+            at, *((first_band, _whole_bytes(node)) if stays else (counts, _with_rounding(node, stops, each)))
         )
         scratch.add(at, counts, sizer.scratch[node][0] + each * (stays - overwrites))
         scratch.add(at, always, sizer.scratch[node][1])
@@ -106,13 +115,13 @@ def predict(sizer: Sizer, stages: Sequence[Stage], band_bytes: int) -> list[int]
         if stage.is_sweep:
             most, more = _sweep(sizer, sizer.steps(stage, sizer.band_count(stage, band_bytes)), made)
             peaks.append(held + most)
-            held += more - sum(node.spec.nbytes for node in stage.finished if node in sizer.flow.whole)
+            held += more - sum(_whole_bytes(node) for node in stage.finished if node in sizer.flow.whole)
             continue
         most, last_read = 0, stage.last_reads()
         for node in stage.nodes:
-            held += node.spec.nbytes
+            held += _whole_bytes(node)
             scratch = node.scratch(None, Cut(0, 0, band_bytes, sizer.policy))[1]
             most = max(most, held + max(scratch, node.spec.nbytes * node.may_differ_in_layout()))
-            held -= sum(source.spec.nbytes for source in last_read.get(node, ()))
+            held -= sum(_whole_bytes(source) for source in last_read.get(node, ()))
         peaks.append(most)
     return peaks

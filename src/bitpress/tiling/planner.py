@@ -20,6 +20,7 @@ from bitpress.tiling.trace import Template, Trace
 
 _INDEX_LIMIT, _NEVER = 1 << 31, 1 << 80
 _CANDIDATES, _MOST_EFFORT = 8, 50_000  # tensors tried in a round; nodes in all trials together
+_ROUNDED_SCRATCH = 4 * MIB  # by the allocator, in the few buffers of one operator
 _BLAS_WORKSPACE = 33 * MIB  # that torch takes, and keeps, at a stream's first matrix product on a GPU
 
 
@@ -115,13 +116,12 @@ def _describe(stage: Stage, steps: list[Step], flow: Flow, peak: int, depth: int
 
 def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | None] = (None,)) -> Plan:
     """`axes` are tried in turn for convolutions, where None is the height."""
-    uses_blas = any(
-        node.spec.device.type == "cuda" and (node.name in PRODUCTS or not getattr(node, "fused", True))
-        for node in traced.nodes
-    )
+    on_gpu = [node for node in traced.nodes if node.spec.device.type == "cuda"]
+    uses_blas = any(node.name in PRODUCTS or not getattr(node, "fused", True) for node in on_gpu)
+    reserve = (_ROUNDED_SCRATCH if on_gpu else 16 * sizes.KIB) + _BLAS_WORKSPACE * uses_blas
 
     def bound(peak: int) -> int:
-        return sizes.with_margin(peak, policy) + _BLAS_WORKSPACE * uses_blas + 16 * sizes.KIB
+        return sizes.with_margin(peak, policy) + reserve
 
     untouched = smallest = bound(traced.untouched_peak)
     overflows = any(
