@@ -149,3 +149,9 @@ def test_a_network_without_convolutions_is_cut_by_tokens(place):
     assert_close(fit_finest(network, x), network(x))
     if place.type == "cpu":
         assert smallest(lambda budget: tiling.plan(network, x, budget=budget)) < 3 * x.nbytes
+
+
+def test_planning_leaves_the_threads_dispatch_keys_alone():
+    before = torch._C._dispatch_tls_local_include_set().raw_repr()
+    tiling.plan(lambda x: (x * 2).unsqueeze_(0), torch.ones(4, 4), budget="1MiB")
+    assert torch._C._dispatch_tls_local_include_set().raw_repr() == before
