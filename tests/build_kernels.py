@@ -80,9 +80,6 @@ def select(arch):
     bp.topk(torch.empty(300, 50257).bfloat16(), 4096, largest=False)
     bp.topk(torch.empty(1, 1000).half(), 64, sorted=False)
     bp.topk(torch.empty(1, 1000), 8)
-    if arch in ("sm_90", "sm_100"):
-        backend.hardware = lambda _: backend.Hardware(132, 227 << 10, 90)
-        bp.topk_indices(torch.empty(64, 131072), 50)
     return launched
 
 

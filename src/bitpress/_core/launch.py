@@ -47,7 +47,7 @@ class Kernel:
     can do so; the kernel then calls `wait_for_previous` before it touches that one's results.
     `registers` caps what a thread may use on CUDA, so that more programs run at once; a dict does so
     for some capabilities alone. `shared` is the bytes of shared memory that it finds with `shared.granted`
-    there. With `cluster`, each program that is asked for becomes so many neighbours (see cluster.py).
+    there.
     """
 
     def __init__(
@@ -57,10 +57,9 @@ class Kernel:
         overlaps: bool = False,
         registers: Size | dict[int, Size] = 0,
         shared: Size = 0,
-        cluster: Size = 1,
     ) -> None:
         self.function, self.threads, self.overlaps, self.registers = function, threads, overlaps, registers
-        self.shared, self.cluster = shared, cluster
+        self.shared = shared
         self.loaded: dict[tuple[int, Constants], _Loaded] = {}
 
     def compile(self, arguments: Arguments, constants: Constants, target: GPUTarget) -> Any:
@@ -83,11 +82,9 @@ class Kernel:
         """Loads a variant on the current device."""
         target = triton.runtime.driver.active.get_current_target()
         compiled = self.compile(sample, constants, target)
-        if target.backend == "cuda":
+        if self.shared and target.backend == "cuda":
             own, more = compiled.metadata.shared, _size(self.shared, constants)
-            compiled.metadata = compiled.metadata._replace(
-                shared=own + -own % 16 + more, num_ctas=_size(self.cluster, constants)
-            )
+            compiled.metadata = compiled.metadata._replace(shared=own + -own % 16 + more)
             compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
         launcher = compiled.run  # loads the binary
         before = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks

@@ -55,7 +55,6 @@ class Variant(NamedTuple):
     capacity: int  # candidates
     chosen: int  # k, rounded up to a power of two
     split: bool  # a kernel before has sieved
-    cluster: int  # or so many programs sieve, and the first of them selects
 
 
 def room_bytes(lanes: int, chosen: int, capacity: int) -> int:

@@ -1,13 +1,13 @@
 """The Triton kernels for long rows. job.py names their arguments.
 
 One program selects from a row. It sieves the row itself or, where rows are few, takes the candidates
-from several programs, which all guess the same threshold: those of its cluster, or of a kernel before it.
+from the programs of a kernel before it, which all guess the same threshold.
 """
 
 import triton
 import triton.language as tl
 
-from bitpress._core import cluster, shared
+from bitpress._core import shared
 from bitpress._core.access import load, load_64, store
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.launch import Constants, Kernel
@@ -48,7 +48,6 @@ def sieve_kernel(
     CAPACITY: tl.constexpr,
     CHOSEN: tl.constexpr,
     SPLIT: tl.constexpr,
-    CLUSTER: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     program, lane = tl.program_id(0), tl.arange(0, LANES)
@@ -73,30 +72,12 @@ def sieve_kernel(
 
 
 @triton.jit
-def _load_count(counts: tl.tensor, split: tl.tensor, CLUSTER: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    if CLUSTER > 1:
-        count = cluster.read_32(cluster.address_in(counts, split))
-    else:
-        count = load(counts + split * 4, None, 4, ARCH)
-    return count.to(tl.int32)
-
-
-@triton.jit
 def _load_listed(
-    source: tl.tensor,
-    at: tl.tensor,
-    among: tl.tensor,
-    count: tl.tensor,
-    CAPACITY: tl.constexpr,
-    CLUSTER: tl.constexpr,
-    ARCH: tl.constexpr,
+    source: tl.tensor, at: tl.tensor, among: tl.tensor, CAPACITY: tl.constexpr, ARCH: tl.constexpr
 ) -> Words:
     loaded: Words = ()
     for d in tl.static_range(JOIN_DEPTH):
-        address = source + tl.minimum(at + d * among, CAPACITY - 1) * 8
-        loaded += (
-            cluster.read_64_if(address, at + d * among < count) if CLUSTER > 1 else load_64(address, ARCH),
-        )
+        loaded += (load_64(source + tl.minimum(at + d * among, CAPACITY - 1) * 8, ARCH),)
     return loaded
 
 
@@ -108,22 +89,18 @@ def _join_lists(
     KIND: tl.constexpr,
     LARGEST: tl.constexpr,
     CAPACITY: tl.constexpr,
-    CLUSTER: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> Words:
     """Lists the splits' candidates as keys, if they fit. Returns their number and span."""
     counts_at, splits, source, split, at, among = lists
     lane, few = tl.arange(0, split.shape[0]), tl.arange(0, 32)
     # The counts, for each warp and for the program, and the first candidates before their number is known.
-    counts = _load_count(counts_at, tl.minimum(lane % 32, splits - 1), CLUSTER, ARCH)
-    all_counts = _load_count(counts_at, tl.minimum(few, splits - 1), CLUSTER, ARCH)
-    if CLUSTER == 1:
-        loaded = _load_listed(source, at, among, None, CAPACITY, CLUSTER, ARCH)
+    counts = load(counts_at + tl.minimum(lane % 32, splits - 1) * 4, None, 4, ARCH).to(tl.int32)
+    all_counts = load(counts_at + tl.minimum(few, splits - 1) * 4, None, 4, ARCH).to(tl.int32)
+    loaded = _load_listed(source, at, among, CAPACITY, ARCH)
     count, start = shuffle(counts, split, ARCH), shuffle(running_sum(counts) - counts, split, ARCH)
     total = tl.sum(tl.where(few < splits, all_counts, 0), 0)
     left, span = tl.where(total <= CAPACITY, tl.max(all_counts, 0), 0), exact.no_span(lane.shape[0])
-    if CLUSTER > 1:  # the first member's own list is overwritten from its end on, so reads stop there
-        loaded = _load_listed(source, at, among, tl.minimum(count, left), CAPACITY, CLUSTER, ARCH)
     while left > 0:
         found: Words = ()
         for d in tl.static_range(JOIN_DEPTH):
@@ -131,7 +108,7 @@ def _join_lists(
         span = exact.put_keys(candidates, found, row, span, KIND, LARGEST, ARCH)
         at, left = at + JOIN_DEPTH * among, left - JOIN_DEPTH * among
         if left > 0:
-            loaded = _load_listed(source, at, among, count, CAPACITY, CLUSTER, ARCH)
+            loaded = _load_listed(source, at, among, CAPACITY, ARCH)
     return total, span
 
 
@@ -171,46 +148,31 @@ def select_kernel(
     CAPACITY: tl.constexpr,
     CHOSEN: tl.constexpr,
     SPLIT: tl.constexpr,
-    CLUSTER: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     CHOSEN_AT: tl.constexpr = job.BINS + 4 * LANES
-    row, member = tl.program_id(0) // CLUSTER, tl.program_id(0) % CLUSTER
-    k, index_bits = sizes[3].to(tl.int32), sizes[8].to(tl.uint32)
+    row, k, index_bits = tl.program_id(0), sizes[3].to(tl.int32), sizes[8].to(tl.uint32)
     room = _find_room(addresses, sizes, CHOSEN_AT + 8 * CHOSEN + 8 * CAPACITY, ARCH)
     chosen, candidates = room + CHOSEN_AT, room + CHOSEN_AT + 8 * CHOSEN
     exact.prepare(room, LANES, ARCH)
-    lane, splits = tl.arange(0, LANES), CLUSTER if CLUSTER > 1 else sizes[7].to(tl.int32)
-    among = LANES // splits
-    if CLUSTER > 1:
-        counts, source = room + job.COUNT, cluster.address_in(candidates, lane // among)
-    else:
-        counts = addresses[5] + row * sizes[7] * 4
-        source = addresses[5] + sizes[9] + (row * sizes[7] + lane // among) * (CAPACITY * 8)
+    lane, splits = tl.arange(0, LANES), sizes[7].to(tl.int32)
+    among, counts = LANES // splits, addresses[5] + row * sizes[7] * 4
+    source = addresses[5] + sizes[9] + (row * sizes[7] + lane // among) * (CAPACITY * 8)
     lists = (counts, splits, source, lane // among, lane % among, among)
     wait_for_previous(ARCH)
     scores, length = find_row(addresses, sizes, row, KIND, LENGTH_BYTES)
     count, span, has_keys = length, exact.no_span(LANES), False
     if SAMPLES == 0 or length <= CAPACITY:
-        if CLUSTER > 1:
-            cluster.end_if(member > 0)
         _list_all(candidates, scores, length, KIND, LANES, ARCH)
     else:
-        if not SPLIT:
-            work = (scores, length, k, member, CLUSTER)
-            AHEAD: tl.constexpr = LANES == 512 and CLUSTER == 1
-            count = sieve(room, candidates, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, AHEAD, ARCH)
-        if CLUSTER > 1:
-            cluster.meet()
-        if SPLIT or CLUSTER > 1:
-            if member == 0:
-                count, span = _join_lists(
-                    lists, candidates, (scores, index_bits), KIND, LARGEST, CAPACITY, CLUSTER, ARCH
-                )
+        if SPLIT:
+            count, span = _join_lists(lists, candidates, (scores, index_bits), KIND, LARGEST, CAPACITY, ARCH)
             has_keys = (count >= k) & (count <= CAPACITY)
-        if CLUSTER > 1:
-            cluster.meet()
-            cluster.end_if(member > 0)
+        else:
+            work = (scores, length, k, 0, 1)
+            count = sieve(
+                room, candidates, work, KIND, LARGEST, LANES, SAMPLES, RUN, CAPACITY, LANES == 512, ARCH
+            )
         if (count < k) | (count > CAPACITY):
             whole = (scores, length, index_bits)
             count = exact.list_without_guess(room, candidates, whole, k, KIND, LARGEST, LANES, CAPACITY, ARCH)
@@ -235,10 +197,6 @@ def _lanes(constants: Constants) -> int:
     return job.Variant._make(constants).lanes
 
 
-def _cluster(constants: Constants) -> int:
-    return job.Variant._make(constants).cluster
-
-
 def _registers(constants: Constants) -> int:
     """Left to itself, ptxas spills a little to fit one more program on a processor."""
     variant = job.Variant._make(constants)
@@ -255,4 +213,4 @@ def _sieve_room(constants: Constants) -> int:
 
 
 SIEVE = Kernel(sieve_kernel, _lanes, overlaps=True, registers=_registers, shared=_sieve_room)
-SELECT = Kernel(select_kernel, _lanes, overlaps=True, registers=_registers, shared=_room, cluster=_cluster)
+SELECT = Kernel(select_kernel, _lanes, overlaps=True, registers=_registers, shared=_room)

@@ -42,7 +42,7 @@ def prepare(
     shape = plan.choose(rows, columns, k, dtype.itemsize, machine)
     if shape is None:
         return None
-    lanes, samples, run, capacity, chosen, splits, paired = shape
+    lanes, samples, run, capacity, chosen, splits = shape
     index_bits, programs = max(columns - 1, 31).bit_length(), rows * splits
     common = FLOATS[dtype], int(largest), result, length_bytes, pages[0]
     lists_at = rooms_at = scratch_bytes = 0
@@ -50,8 +50,8 @@ def prepare(
         kernels, grids = [load("bitpress.select.short").SHORT], [-(-rows * 32 // job.SHORT_LANES)]
         constants: tuple[int, ...] = (*common, index_bits)
     else:
-        module, split = load("bitpress.select.kernels"), splits > 1 and not paired
-        constants = (*common, lanes, samples, run, capacity, chosen, int(split), 1 + paired)
+        module, split = load("bitpress.select.kernels"), splits > 1
+        constants = (*common, lanes, samples, run, capacity, chosen, int(split))
         kernels, grids = [module.SELECT], [rows]
         if split:
             kernels, grids, lists_at = (

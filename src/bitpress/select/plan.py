@@ -28,7 +28,6 @@ class Shape(NamedTuple):
     capacity: int
     chosen: int
     splits: int
-    paired: bool = False  # two splits form a cluster; larger ones are slower than a second kernel
 
 
 def power_of_two(least: float) -> int:
@@ -89,4 +88,4 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
     halved = (machine.shared_bytes // 2 - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED) // 4096 * 512
     most = min(most, halved) if rows > machine.processors and close[1] <= halved else most
     capacity = min(power_of_two(needed), 3 * power_of_two(needed / 3), most)
-    return Shape(lanes, samples, run, capacity, chosen, splits, machine.capability >= 90 and splits == 2)
+    return Shape(lanes, samples, run, capacity, chosen, splits)
