@@ -252,14 +252,9 @@ def _reshape_in_place(op: Any, args: Sequence[Any], layout: Shape) -> _Traced:
     x: _Traced = args[0]
     if type(x) is not _Traced or "resize" in op.__name__ or "set" in op.__name__:
         raise RuntimeError(f"{op} changes a tensor's size or memory, which cannot be planned")
-    # As a meta operator it changes the sizes alone. A dispatch key guard would leave the thread in that mode.
-    was_meta = torch._C._meta_in_tls_dispatch_include()
-    torch._C._set_meta_in_tls_dispatch_include(True)
-    try:
-        with torch._C._DisableTorchDispatch():
-            op(*args)
-    finally:
-        torch._C._set_meta_in_tls_dispatch_include(was_meta)
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)  # so that it changes the sizes alone
+        op(*args)
     x.layout_of = layout._replace(viewed=None)
     return x
 
