@@ -23,11 +23,15 @@ def check_tensor(x: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} ({type(x).__name__}) holds no memory of its own; pass a plain tensor")
 
 
-def facts_of(x: torch.Tensor, name: str) -> Facts:
-    """Checks a tensor, and gives all that a cached plan may depend on."""
+def facts(x: torch.Tensor) -> Facts:
+    """All that a cached plan may depend on."""
+    return x.device, x.dtype, x.shape, x.stride()
+
+
+def checked_facts(x: torch.Tensor, name: str) -> Facts:
     if not torch.compiler.is_compiling():
         check_tensor(x, name)
-    return x.device, x.dtype, x.shape, x.stride()
+    return facts(x)
 
 
 def check_output(out: torch.Tensor, name: str) -> None:

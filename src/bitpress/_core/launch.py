@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 import bitpress
+from bitpress._core.backend import Start
 
 Arguments = tuple[tuple[int, ...], ...]
 Constants = tuple[int, ...]
@@ -111,7 +112,7 @@ def launch(
 
 def bind(
     device: int, kernels: Sequence[Kernel], grids: Sequence[int], rest: Arguments, constants: Constants
-) -> Callable[[tuple[int, ...]], None]:
+) -> Start:
     """A quicker `launch` for calls that differ in their first tuple alone, which `rest` follows."""
     steps: list[tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]] = []
 

@@ -1,15 +1,15 @@
 """Checks and adapts the tensors of this family, whose kernels move 16 bytes at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
+from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, Facts, check_output, resolved
 from bitpress._core.lazy import load
 
 INT32, FP32 = (torch.int32,), (torch.float32,)
 ANY = -1
-Start = Callable[[tuple[int, ...]], None]
 
 
 def dense(x: torch.Tensor, name: str, align: int = 16) -> torch.Tensor:
@@ -36,12 +36,13 @@ def written(x: torch.Tensor, name: str, align: int = 16) -> torch.Tensor:
     return x
 
 
-def facts(x: torch.Tensor) -> Facts:
-    return x.device, x.dtype, x.shape, x.stride()
-
-
 def address(x: torch.Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
+
+
+def check_device(x: Facts, name: str, device: torch.device, owner: str = "the call's first tensor") -> None:
+    if x[0] != device:
+        raise ValueError(f"{name} is on {x[0]}, but {owner} is on {device}")
 
 
 def expect(
@@ -53,8 +54,7 @@ def expect(
     rows_at_least: int = 0,
 ) -> None:
     """ANY in `shape` stands for any length."""
-    if x[0] != device:
-        raise ValueError(f"{name} is on {x[0]}, but the call's first tensor is on {device}")
+    check_device(x, name, device)
     if x[1] not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {x[1]}")
     fits = len(x[2]) == len(shape) and all(want in (ANY, got) for want, got in zip(shape, x[2], strict=True))

@@ -6,9 +6,9 @@ from typing import Self
 import torch
 
 from bitpress._core import kinds
-from bitpress._core.checks import Device, check_tensor
+from bitpress._core.checks import Device, check_tensor, facts
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, expect, facts, written
+from bitpress.kv.arguments import ANY, INT32, expect, written
 from bitpress.kv.geometry import measure, page_bytes
 from bitpress.kv.reference import pages
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from bitpress._core.checks import float_kind
+from bitpress._core.checks import facts, float_kind
 from bitpress._core.graphs import needs_operator, refuse_capture
 from bitpress.kv import job, step
-from bitpress.kv.arguments import ANY, FP32, check_sizes, dense, expect, facts
+from bitpress.kv.arguments import ANY, FP32, check_sizes, dense, expect
 from bitpress.kv.cache import PagedCache, check_cache
 from bitpress.kv.scatter import check_rotation
 from bitpress.kv.state import Snapshot, State

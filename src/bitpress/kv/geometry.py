@@ -7,7 +7,7 @@ import torch
 
 from bitpress._core.checks import Facts
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, check_width, expect
+from bitpress.kv.arguments import ANY, INT32, check_device, check_width, expect
 
 
 class Geometry(NamedTuple):
@@ -70,7 +70,6 @@ def check_paged(
     width: int,
     rows: int,
 ) -> Geometry:
-    if data[0] != device:
-        raise ValueError(f"{names[0]} is on {data[0]}, but the call's first tensor is on {device}")
+    check_device(data, names[0], device)
     expect(table, names[1], device, (ANY, ANY), INT32)
     return measure(data, names[0], layout, width, rows)

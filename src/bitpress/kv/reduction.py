@@ -7,19 +7,18 @@ from typing import Any
 import torch
 
 from bitpress._core import backend
-from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.backend import Start
+from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
 from bitpress.kv.arguments import (
     ANY,
     FP32,
     INT32,
-    Start,
     bind,
     byte_steps,
     check_sizes,
     dense,
     expect,
-    facts,
     in_rows,
     written,
 )

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.backend import Start
+from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
 from bitpress.kv import job
 from bitpress.kv.arguments import (
     ANY,
     FP32,
     INT32,
-    Start,
     address,
     bind,
     byte_steps,
+    check_device,
     dense,
     expect,
-    facts,
     in_rows,
     written,
 )
@@ -79,12 +79,12 @@ def _scatter(*given: Any) -> None:
         in_rows(given[12], "block_offsets", 4),
         dense(given[13], "compressed_mask", 1),
     )
-    cache = written(given[8], "kv_cache", 4 if cache_type in (job.FP8_SCALED, job.MXFP4) else 16)
-    copied = cache_type in (job.FP8_SCALED, job.MXFP4)
+    scaled = cache_type in (job.FP8_SCALED, job.MXFP4)
+    cache = written(given[8], "kv_cache", 4 if scaled else 16)
     outputs = (
         None if given[1] is None else written(given[1], "kv_out"),
-        written(given[17], "quant_output", 4) if copied and given[17] is not None else None,
-        written(given[18], "scale_output", 4) if copied and given[18] is not None else None,
+        written(given[17], "quant_output", 4) if scaled and given[17] is not None else None,
+        written(given[18], "scale_output", 4) if scaled and given[18] is not None else None,
     )
     known = (None if x is None else facts(x) for x in outputs)
     geometry, start = _plan(
@@ -135,8 +135,7 @@ def _plan(
     expect(kv_comp, "kv_comp", device, (ANY, width))
     expect(num_outputs, "num_outputs", device, (ANY,), INT32)
     layout, rows, batch = cache_type or FLOATS[kv_comp[1]], kv_comp[2][0], num_outputs[2][0]
-    if cache[0] != device:
-        raise ValueError(f"kv_cache is on {cache[0]}, but the call's first tensor is on {device}")
+    check_device(cache, "kv_cache", device)
     geometry = measure(cache, "kv_cache", layout, width, page_rows, by_shape=layout == job.FLASHMLA)
     check_rotation(layout, width, rope, mix)
     expect(gains, "rms_weight", device, (width,))

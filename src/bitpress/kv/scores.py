@@ -5,21 +5,11 @@ from functools import lru_cache
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import FLOATS, Facts, check_tensor
+from bitpress._core.backend import Start
+from bitpress._core.checks import FLOATS, Facts, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
 from bitpress.kv import job
-from bitpress.kv.arguments import (
-    ANY,
-    INT32,
-    Start,
-    address,
-    bind,
-    check_sequences,
-    dense,
-    expect,
-    facts,
-    in_rows,
-)
+from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
 from bitpress.kv.cache import PagedCache, check_cache
 from bitpress.kv.geometry import Geometry, check_paged
 from bitpress.kv.reference import attention as reference

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.backend import Start
+from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import register
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, Start, address, bind, dense, expect, facts, in_rows
+from bitpress.kv.arguments import ANY, INT32, address, bind, check_device, dense, expect, in_rows
 from bitpress.kv.geometry import Geometry, measure
 from bitpress.kv.reference import step as reference
 
@@ -69,8 +70,7 @@ def _plan(
     mix: bool,
 ) -> tuple[Geometry, Start | None]:
     device, dtype, (slot_count, ring_rows, columns), _ = rings
-    if kv_score[0] != device:
-        raise ValueError(f"kv_score is on {kv_score[0]}, but the Compressor is on {device}")
+    check_device(kv_score, "kv_score", device, "the Compressor")
     expect(kv_score, "kv_score", device, (ANY, columns), (dtype,))
     expect(slots, "slots", device, (ANY,), INT32)
     tokens, batch = kv_score[2][0], slots[2][0]
@@ -133,8 +133,7 @@ def rollback(slots: Tensor, counts: Tensor | None, marks: Tensor, faults: Tensor
 @lru_cache(1024)
 def _plan_rollback(slots: Facts, counts: Facts | None, marks: Facts) -> Start | None:
     device = marks[0]
-    if slots[0] != device:
-        raise ValueError(f"slots is on {slots[0]}, but the Compressor is on {device}")
+    check_device(slots, "slots", device, "the Compressor")
     expect(slots, "slots", device, (ANY,), INT32)
     if counts:
         expect(counts, "counts", device, slots[2], INT32)

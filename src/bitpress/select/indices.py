@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from bitpress._core import backend
-from bitpress._core.checks import Facts, facts_of, float_kind
+from bitpress._core.checks import Facts, checked_facts, float_kind
 from bitpress._core.graphs import is_observed, register
 from bitpress._core.memory import allocator
 from bitpress.select import job, launch, reference
@@ -21,7 +21,7 @@ class _Call(NamedTuple):
     rows: int
     copies_scores: bool  # whose rows must first be laid out one after another
     copies_table: bool
-    start: launch.Start | None
+    start: backend.Start | None
 
 
 def topk_indices(
@@ -57,9 +57,9 @@ def _facts(
     scores: torch.Tensor, lengths: torch.Tensor | None, page_table: torch.Tensor | None
 ) -> tuple[Facts, Facts | None, Facts | None]:
     return (
-        facts_of(scores, "scores"),
-        None if lengths is None else facts_of(lengths, "lengths"),
-        None if page_table is None else facts_of(page_table, "page_table"),
+        checked_facts(scores, "scores"),
+        None if lengths is None else checked_facts(lengths, "lengths"),
+        None if page_table is None else checked_facts(page_table, "page_table"),
     )
 
 

@@ -1,19 +1,16 @@
 """Starts the top-k kernels on rows of scores."""
 
-from collections.abc import Callable
 from math import prod
 
 import torch
 
 from bitpress._core import backend
+from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
 from bitpress._core.walk import plan_walk
 from bitpress.select import job, plan
-
-# Takes `job.Addresses`, with 0 for the scratch.
-Start = Callable[[tuple[int, ...]], None]
 
 
 def find_rows(shape: torch.Size, strides: tuple[int, ...], dim: int) -> tuple[int, int | None]:
@@ -37,7 +34,10 @@ def prepare(
     length_bytes: int = 0,
     pages: tuple[int, int, int] = (0, 0, 0),
 ) -> Start | None:
-    """None for sizes that are not served. `pages`: an entry's bytes, a page's size, a row's step."""
+    """Takes `job.Addresses`, with 0 for the scratch. None for sizes that are not served.
+
+    `pages`: an entry's bytes, a page's size, a row's step.
+    """
     machine = backend.hardware(device)
     shape = plan.choose(rows, columns, k, dtype.itemsize, machine)
     if shape is None:

@@ -20,7 +20,7 @@ class _Call(NamedTuple):
     new_values: Callable[[], torch.Tensor]
     new_indices: Callable[[], torch.Tensor]
     copies: bool  # the rows must first be laid out one after another
-    start: launch.Start
+    start: backend.Start
 
 
 def topk(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bitpress.tiling.flow import Edge, Stage
-from bitpress.tiling.graph import Cut, Node, dense
+from bitpress.tiling.graph import Cut, Node, dense, same_layout
 from bitpress.tiling.planner import Program
 from bitpress.tiling.schedule import Step
 
@@ -115,9 +115,7 @@ class _Run:
 
     def _whole(self, node: Node) -> torch.Tensor:
         x = self._compute(node, Cut(0, 0, *self.settings))
-        as_traced = all(
-            n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), node.spec.strides, strict=True)
-        )
+        as_traced = same_layout(x.shape, x.stride(), node.spec.strides)
         return x if as_traced and not (x.is_conj() or x.is_neg()) else node.spec.empty().copy_(x)
 
     def each_whole(self, stage: Stage) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bitpress._core.checks import FLOATS
-from bitpress.tiling.graph import Node, Ref, Spec, dense, in_order
+from bitpress.tiling.graph import Node, Ref, Spec, dense, in_order, same_layout
 from bitpress.tiling.nodes.calls import Call, Pointwise, Resampling
 from bitpress.tiling.nodes.convolution import Convolution
 from bitpress.tiling.nodes.norms import ACTIVATIONS, MOST_UNIT_CHANNELS, Affine, Coefficients
@@ -100,9 +100,7 @@ class _Fuser:
             return None
         shape = (x.shape[0], 1, *x.shape[2:])
         aligned = len(divisor.shape) == len(shape) and not divisor.offset and clamp.spec.shape == shape
-        aligned = aligned and all(
-            n == 1 or a == b for n, a, b in zip(shape, divisor.strides, clamp.spec.strides, strict=True)
-        )
+        aligned = aligned and same_layout(shape, divisor.strides, clamp.spec.strides)
         aligned = (
             aligned and (divisor.shape[1] == 1 or not divisor.strides[1]) and divisor.shape[2:] == shape[2:]
         )

@@ -36,13 +36,9 @@ class Ref(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is the tensor itself. Dimensions of length 1 may have any stride."""
+        """Whether it is the tensor itself."""
         shape, strides = self.node.spec[:2]
-        if self.offset or shape != self.shape:
-            return False
-        return strides == self.strides or all(
-            a == b or n == 1 for n, a, b in zip(shape, strides, self.strides, strict=True)
-        )
+        return not self.offset and shape == self.shape and same_layout(shape, strides, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -50,9 +46,7 @@ class Ref(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense(self.shape), strict=True)
-        )
+        return same_layout(self.shape, self.strides, dense(self.shape))
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
@@ -136,6 +130,11 @@ def dense(shape: Ints, like: Ints | None = None) -> Ints:
     for dim in sorted(range(len(shape)), key=lambda dim: (like[dim] if like else 0, -dim)):
         strides[dim], step = step, step * max(shape[dim], 1)
     return tuple(strides)
+
+
+def same_layout(shape: Ints, strides: Ints, others: Ints) -> bool:
+    """Dimensions of length 1 may have any stride."""
+    return strides == others or all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 
 
 def in_order(results: Iterable[Ref], nodes: Sequence[Node]) -> list[Node]:

@@ -1,6 +1,5 @@
 """Starts the kernels on bands that are dense, aligned and have their channels last."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import gcd, prod
 from operator import mul
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds, launch
-from bitpress._core.checks import FLOATS, Facts
+from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress.tiling import kernels
 
 _TILE = 4096  # numbers in a tile of a norm
@@ -47,7 +46,7 @@ def _plan_convolution(
     stride: tuple[int, ...],
     dilation: tuple[int, ...],
     groups: int,
-) -> Callable[[tuple[int, ...]], None]:
+) -> backend.Start:
     device, dtype, _, strides = x
     inputs, outputs, taps = weight[1], out[1] // groups, (1, 1, *weight[2:])[-3:]
     depthwise, pixels = inputs == outputs == 1, out.numel() // out[1]
@@ -73,7 +72,7 @@ def convolve(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, *settings: Any
 ) -> None:
     """Without padding. The settings are stride, dilation and groups."""
-    start = _plan_convolution((x.device, x.dtype, x.shape, x.stride()), weight.shape, out.shape, *settings)
+    start = _plan_convolution(facts(x), weight.shape, out.shape, *settings)
     start((x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()))
 
 
