@@ -75,7 +75,11 @@ def scores_kernel(
                 k = tiles.read_entries(found, WIDTH, LAYOUT, operand_kind(QUERY, ARCH), ALIGN, ARCH)
                 dots = tiles.product(k, tl.trans(q), None, ARCH)
                 twice_relu, scale = tl.where(dots < 0, 0.0, dots * 2), 1.0
-            score = tl.sum(twice_relu * weight[None, :], 1) * (scale * 0.5)
+            terms = twice_relu * weight[None, :]
+            if QUERY == kinds.F32:
+                # With one head a lane, a product fused into the sum would round unlike its neighbour's.
+                terms = tl.fma(twice_relu, weight[None, :], 0.0)
+            score = tl.sum(terms, 1) * (scale * 0.5)
             place = pointer(out, tl.float32) + token * columns + entry
             tl.store(place, tl.where(found[2], score, float("-inf")), entry < stop)
 
