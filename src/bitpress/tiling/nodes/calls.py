@@ -28,6 +28,8 @@ _LEAN = PRODUCTS | {
     "flip",
 }
 _LEAN |= {"_adaptive_avg_pool2d", "_softmax", "softmax", "repeat", "copy_", "fill_", "zero_", "_to_copy"}
+# On a GPU these hold values and 64-bit indices several times over.
+_SORTS = {"sort", "argsort", "msort", "median", "nanmedian", "mode", "quantile", "nanquantile", "topk"}
 
 
 def refs_in(arguments: Arguments) -> list[Ref]:
@@ -70,7 +72,7 @@ class Call(Node):
         wide = sum(
             count * max(dtype.itemsize, 4 if dtype.is_floating_point else 8) for count, dtype in widths
         )
-        return 0, copies + 4 * wide + 2 * self.spec.nbytes
+        return 0, copies + (12 if self.name in _SORTS else 4) * wide + 2 * self.spec.nbytes
 
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
         result = call(self.op, filled(self.arguments, inputs))
