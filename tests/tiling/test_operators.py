@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from bitpress import tiling
+from bitpress.tiling import copies
 from tests.helpers import assert_same
 from tests.tiling.cases import assert_close, finest, fit_finest, measure, smallest
 
@@ -225,3 +226,13 @@ def test_a_call_stays_in_its_budget_with_its_output_and_casts(name, place):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call(torch.ones(1, 3, 8, 8), torch.ones(4, 3, 3, 3))
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 70), (1, 70, 5, 13), (2, 8, 3, 4, 5)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_copies_to_channels_last_and_back(shape, dtype, triton_device):
+    x = torch.randn(*shape[:-1], 2 * shape[-1], device=triton_device).to(dtype)[..., ::2]
+    padded = x.new_zeros(shape[0], *shape[2:-1], shape[-1] + 2, shape[1]).movedim(-1, 1)
+    assert_same(copies.copy(padded[..., 1:-1], x), x)
+    assert not padded[..., :: shape[-1] + 1].any()
+    assert_same(copies.copy(x.new_empty(shape), padded[..., 1:-1]), x)

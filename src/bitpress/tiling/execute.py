@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bitpress.tiling.copies import copy
 from bitpress.tiling.flow import Edge, Stage
 from bitpress.tiling.graph import Cut, Node, dense, same_layout
 from bitpress.tiling.planner import Program
@@ -97,7 +98,7 @@ class _Run:
         if node not in self.flow.whole:
             self.bands.setdefault(node, _Bands(axis)).pieces.append((start, stop, result))
         elif not node.accumulates:
-            self.whole[node].narrow(axis, start, stop - start).copy_(result)
+            copy(self.whole[node].narrow(axis, start, stop - start), result)
 
     def sweep(self, stage: Stage, steps: list[Step]) -> None:
         halos = _places_for_halos(steps)
@@ -116,7 +117,7 @@ class _Run:
     def _whole(self, node: Node) -> torch.Tensor:
         x = self._compute(node, Cut(0, 0, *self.settings))
         as_traced = same_layout(x.shape, x.stride(), node.spec.strides)
-        return x if as_traced and not (x.is_conj() or x.is_neg()) else node.spec.empty().copy_(x)
+        return x if as_traced and not (x.is_conj() or x.is_neg()) else copy(node.spec.empty(), x)
 
     def each_whole(self, stage: Stage) -> None:
         last_read = stage.last_reads()

@@ -37,6 +37,17 @@ def _tap_offset(tap: tl.tensor, steps: Words, HEIGHT: tl.constexpr, WIDTH: tl.co
 
 
 @triton.jit
+def _pixel_offset(at: tl.tensor, lengths: Words, steps: Words) -> tl.tensor:
+    """`lengths` are frames, rows and columns. `steps` lead to the next batch item, frame, row and column."""
+    frames, rows, columns = lengths
+    row = at // columns.to(tl.int32)
+    frame = row // rows.to(tl.int32)
+    item = frame // frames.to(tl.int32)
+    offset = item * steps[0] + (frame - item * frames) * steps[1] + (row - frame * rows) * steps[2]
+    return offset + (at - row * columns) * steps[3]
+
+
+@triton.jit
 def convolution_kernel(
     addresses: Words,
     sizes: Words,
@@ -72,15 +83,7 @@ def convolution_kernel(
     channel, group = program % blocks * OUTPUTS + tl.arange(0, OUTPUTS), program // blocks % groups
     pixel = program // (blocks * groups) * PIXELS + tl.arange(0, PIXELS)
     at, is_channel = tl.minimum(pixel, pixels.to(tl.int32) - 1), _below(channel, outputs, OUT_ALIGN)
-    row = at // columns.to(tl.int32)
-    frame = row // rows.to(tl.int32)
-    item = frame // frames.to(tl.int32)
-    first = (
-        item * pixel_steps[0]
-        + (frame - item * frames) * pixel_steps[1]
-        + (row - frame * rows) * pixel_steps[2]
-    )
-    first += (at - row * columns) * pixel_steps[3] + group * inputs
+    first = _pixel_offset(at, (frames, rows, columns), pixel_steps) + group * inputs
     filters = (group * outputs + tl.minimum(channel, outputs - 1)).to(tl.int64) * (TAPS * inputs)
 
     total, k = tl.zeros((PIXELS, OUTPUTS), tl.float32), tl.arange(0, INPUTS)
@@ -216,5 +219,31 @@ def affine_kernel(
     store_floats(_tile(out, rows, channel, OUT, ALIGN, ARCH), y, inside, OUT, ARCH)
 
 
+@triton.jit
+def turn_kernel(
+    addresses: Words,
+    sizes: Words,
+    last_steps: Words,
+    other_steps: Words,
+    ITEM: tl.constexpr,
+    TO_LAST: tl.constexpr,
+    SIDE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Copies a square of channels and pixels between a band and a tensor in another layout, or back."""
+    pixels, channels, channel_step = sizes[0], sizes[4], sizes[5]
+    blocks = tl.cdiv(channels.to(tl.int32), SIDE)
+    channel = tl.program_id(0) % blocks * SIDE + tl.arange(0, SIDE)
+    pixel = tl.program_id(0) // blocks * SIDE + tl.arange(0, SIDE)
+    # Where it sees no adjacent numbers, Triton lays the lanes along the first axis.
+    inside = (pixel < pixels)[:, None] & (channel < channels)[None, :]
+    UNIT: tl.constexpr = tl.uint16 if ITEM == 2 else tl.uint32
+    last = pointer(addresses[0], UNIT) + _pixel_offset(pixel, sizes[1:4], last_steps)[:, None]
+    other = pointer(addresses[1], UNIT) + _pixel_offset(pixel, sizes[1:4], other_steps)[:, None]
+    last, other = last + channel[None, :], other + channel[None, :] * channel_step
+    tl.store(last if TO_LAST else other, tl.load(other if TO_LAST else last, inside), inside)
+
+
+TURN = Kernel(turn_kernel, 256)
 CONVOLUTION = Kernel(convolution_kernel, lambda constants: constants[-1])
 MOMENTS, AFFINE = Kernel(moments_kernel, 256), Kernel(affine_kernel, 256)

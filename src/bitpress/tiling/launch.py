@@ -12,6 +12,7 @@ from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress.tiling import kernels
 
 _TILE = 4096  # numbers in a tile of a norm
+_SIDE = 64  # of a tile that is turned
 
 
 def _power_of_two(least: int) -> int:
@@ -74,6 +75,22 @@ def convolve(
     """Without padding. The settings are stride, dilation and groups."""
     start = _plan_convolution(facts(x), weight.shape, out.shape, *settings)
     start((x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()))
+
+
+@lru_cache(4096)
+def _plan_turn(last: Facts, others: tuple[int, ...], to_last: bool) -> backend.Start:
+    device, dtype, shape, strides = last
+    pixels, channels = shape.numel() // shape[1], shape[1]
+    sizes = pixels, *(1, 1, *shape[2:])[-3:], channels, others[1]
+    steps = ((given[0], *(0, 0, *given[2:])[-3:]) for given in (strides, others))
+    programs = -(-pixels // _SIDE) * -(-channels // _SIDE)
+    constants = dtype.itemsize, int(to_last), _SIDE
+    return launch.bind(device.index, (kernels.TURN,), (programs,), (sizes, *steps), constants)
+
+
+def turn(last: torch.Tensor, other: torch.Tensor, to_last: bool) -> None:
+    """Copies `other` to `last`, whose channels are adjacent, or the other way."""
+    _plan_turn(facts(last), other.stride(), to_last)((last.data_ptr(), other.data_ptr()))
 
 
 def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from bitpress.tiling.copies import copy
 from bitpress.tiling.graph import Ints, dense
 from bitpress.tiling.sizes import Window
 
@@ -82,7 +83,7 @@ def gather(
                 for crop in crops:
                     piece = piece.narrow(*crop)
                 size = piece.shape
-                buffer.as_strided(size, steps, offset).copy_(piece)
+                copy(buffer.as_strided(size, steps, offset), piece)
                 offset += size[axis] * steps[axis]
             corner += size[joined] * steps[joined]
     return buffer
