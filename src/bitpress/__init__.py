@@ -18,16 +18,19 @@ _HOMES = {
     "decompress": "lossless.ops",
     "decompress_batch": "lossless.ops",
     "decompress_into": "lossless.serving",
+    "linear": "matmul.ops",
     "load_file": "files.reader",
     "open_file": "files.reader",
     "save_file": "files.writer",
     "topk": "select.ops",
     "topk_indices": "select.indices",
 }
-_FAMILIES = ("kv", "quant", "tiling")
+_FAMILIES = ("hf", "kv", "nn", "quant", "tiling")
 
 if TYPE_CHECKING:
+    from bitpress import hf as hf
     from bitpress import kv as kv
+    from bitpress import nn as nn
     from bitpress import quant as quant
     from bitpress import tiling as tiling
     from bitpress._core.errors import CorruptDataError as CorruptDataError
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
     from bitpress.lossless.serving import compress_into as compress_into
     from bitpress.lossless.serving import compressed_size as compressed_size
     from bitpress.lossless.serving import decompress_into as decompress_into
+    from bitpress.matmul.ops import linear as linear
     from bitpress.select.indices import topk_indices as topk_indices
     from bitpress.select.ops import topk as topk
 else:

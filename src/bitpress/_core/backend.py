@@ -19,10 +19,13 @@ class Hardware(NamedTuple):
     capability: int = 0  # as in 90; 0 where it is not CUDA's
 
 
+INTERPRETER = Hardware(8, 0)  # Triton's, which runs kernels on CPU tensors
+
+
 @cache
 def hardware(device: torch.device) -> Hardware:
-    if device.type != "cuda":  # Triton's interpreter
-        return Hardware(8, 0)
+    if device.type != "cuda":
+        return INTERPRETER
     facts: Any = torch.cuda.get_device_properties(device)
     if facts.major < 8:
         return Hardware(0, 0)

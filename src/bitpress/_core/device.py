@@ -35,18 +35,24 @@ def popcount(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def look_up(a: tl.tensor, b: tl.tensor, picks: tl.tensor) -> tl.tensor:
-    """`pick_bytes` by the low four hex digits of a word. CUDA only."""
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, picks], tl.uint32, True, 1
-    )
+def look_up(a: tl.tensor, b: tl.tensor, picks: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Byte k of the result is the byte of a (0 to 3) or b (4 to 7) that hex digit k of `picks` names."""
+    if ARCH > 0:
+        out = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, picks], tl.uint32, True, 1
+        )
+    else:
+        both, out = a.to(tl.uint64) | b.to(tl.uint64) << 32, picks * 0
+        for k in tl.static_range(4):
+            out |= ((both >> (picks >> (4 * k) & 7) * 8).to(tl.uint32) & 255) << (8 * k)
+    return out
 
 
 @triton.jit
 def pick_bytes(a: tl.tensor, b: tl.tensor, PICKS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Byte k of the result is the byte of a (0 to 3) or b (4 to 7) that hex digit k of PICKS names."""
+    """`look_up` with constant picks."""
     if ARCH > 0:
-        out = look_up(a, b, tl.full(a.shape, PICKS, tl.uint32))
+        out = look_up(a, b, tl.full(a.shape, PICKS, tl.uint32), ARCH)
     else:
         out = tl.full(a.shape, 0, tl.uint32)
         for k in tl.static_range(4):
@@ -124,7 +130,7 @@ def invert(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _exchange(x: Words, BY: tl.constexpr, LOW: tl.constexpr, ARCH: tl.constexpr) -> Words:
     out: Words = ()
-    for k in tl.static_range(8):
+    for k in tl.static_range(len(x)):
         if k & BY:
             out += (pick_bits(x[k - BY] >> BY, x[k], LOW, ARCH),)
         else:
@@ -133,9 +139,15 @@ def _exchange(x: Words, BY: tl.constexpr, LOW: tl.constexpr, ARCH: tl.constexpr)
 
 
 @triton.jit
+def transpose_nibbles(x: Words, ARCH: tl.constexpr) -> Words:
+    """In each nibble, bit k of word j of the result is bit j of word k."""
+    return _exchange(_exchange(x, 1, 0x55555555, ARCH), 2, 0x33333333, ARCH)
+
+
+@triton.jit
 def transpose(x: Words, ARCH: tl.constexpr) -> Words:
     """Eight rows to eight planes, or back: in each byte, bit r of plane k is bit k of row r."""
-    return _exchange(_exchange(_exchange(x, 1, 0x55555555, ARCH), 2, 0x33333333, ARCH), 4, 0x0F0F0F0F, ARCH)
+    return _exchange(transpose_nibbles(x, ARCH), 4, 0x0F0F0F0F, ARCH)
 
 
 @triton.jit

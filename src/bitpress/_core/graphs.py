@@ -18,11 +18,16 @@ _modes, _tracer = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_stat
 _transforms = torch._C._are_functorch_transforms_active
 
 
-def register(schema: str, function: Callable[..., None], capturable: bool = True) -> Any:
-    """Defines an operator that fills some of its arguments and returns nothing."""
+def register(
+    schema: str,
+    function: Callable[..., Any],
+    capturable: bool = True,
+    fake: Callable[..., Any] = lambda *_, **__: None,
+) -> Any:
+    """Defines an operator. It fills some of its arguments or, with `fake`, returns a tensor like that one's."""
     name = _library.define(schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
     _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bitpress::{name}", lambda *_, **__: None, lib=_library)
+    torch.library.register_fake(f"bitpress::{name}", fake, lib=_library)
     return getattr(torch.ops.bitpress, name).default
 
 

@@ -7,6 +7,7 @@ Elsewhere it is an ordinary 64-bit one, and the caller points it at global memor
 import triton
 import triton.language as tl
 
+from bitpress._core import access
 from bitpress._core.device import pointer
 
 
@@ -139,21 +140,30 @@ def fill_16(address: tl.tensor, word: tl.tensor, wanted: tl.tensor) -> None:
 
 
 @triton.jit
-def fetch_16(address: tl.tensor, source: tl.tensor, wanted: tl.tensor) -> None:
-    """Starts to copy 16 bytes from global memory; `wait_for_fetches` ends it. CUDA only."""
-    tl.inline_asm_elementwise(
-        "@$3 cp.async.cg.shared.global [$1], [$2], 16;",
-        "=r,r,l,b",
-        [address, source, wanted],
-        tl.int32,
-        False,
-        1,
-    )
+def fetch(
+    address: tl.tensor, source: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """Starts to copy 4 or 16 bytes from global memory; `wait_for_fetches` ends it."""
+    if ARCH > 0:
+        CACHE: tl.constexpr = "cg" if BYTES == 16 else "ca"
+        tl.inline_asm_elementwise(
+            f"@$3 cp.async.{CACHE}.shared.global [$1], [$2], {BYTES};",
+            "=r,r,l,b",
+            [address, source, wanted],
+            tl.int32,
+            False,
+            1,
+        )
+    elif BYTES == 16:
+        access.store_words(address, access.load_words(source, wanted, 4, ARCH), wanted, ARCH)
+    else:
+        access.store(address, access.load(source, wanted, 4, ARCH), wanted, 4, ARCH)
 
 
 @triton.jit
-def wait_for_fetches() -> None:
-    tl.inline_asm_elementwise("cp.async.wait_all;", "=r", [], tl.int32, False, 1)
+def wait_for_fetches(ARCH: tl.constexpr) -> None:
+    if ARCH > 0:
+        tl.inline_asm_elementwise("cp.async.wait_all;", "=r", [], tl.int32, False, 1)
     tl.debug_barrier()
 
 

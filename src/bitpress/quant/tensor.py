@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
@@ -13,7 +15,7 @@ from bitpress._core.checks import FLOATS, float_kind
 from bitpress._core.graphs import needs_operator, register
 from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
-from bitpress.quant.format import MAX_LENGTH, SCALES, Format
+from bitpress.quant.format import ELEMENTS, MAX_LENGTH, ROUNDINGS, SCALES, Format
 
 _PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
 _CODE_DTYPES = {
@@ -48,6 +50,7 @@ class QuantizedTensor:
     global_scale: torch.Tensor | float | None
     _layout: ops.Layout
     _raw_scales: torch.Tensor
+    _global_bits: int  # of a global scale that is a number, or -1
 
     def __init__(
         self,
@@ -105,10 +108,32 @@ class QuantizedTensor:
         return q
 
     def _adopt(self, layout: ops.Layout, parts: Sequence[Any]) -> None:
-        # Inductor cannot pass an e8m0 tensor to an operator that fills another.
-        raw = parts[1].view(torch.uint8) if layout.scale_dtype is torch.float8_e8m0fnu else parts[1]
-        vars(self).update(zip(_PARTS, parts, strict=True))
+        # Inductor cannot pass every 8-bit float to an operator.
+        raw = parts[1].view(torch.uint8) if layout.scale_dtype.itemsize == 1 else parts[1]
+        bits = kinds.float_bits(parts[-1]) if type(parts[-1]) is float else -1
+        vars(self).update(zip(_PARTS, parts, strict=True), _global_bits=bits)
         vars(self).update(format=layout.format, shape=layout.shape, _layout=layout, _raw_scales=raw)
+
+    def _flatten(self) -> tuple[list[torch.Tensor | None], list[int]]:
+        """As an operator's arguments. The numbers open with the element's kind and end with the shape."""
+        format, (codes, _, *optional, scale) = self.format, self._parts()
+        flags = format.high_first, format.tiled_scales, format.global_divides, format.transposed
+        numbers = [ELEMENTS[format.element], SCALES[self._layout.scale_dtype], ROUNDINGS.index(format.rounding)]
+        numbers += [self._global_bits, *format.block, *[int(flag) for flag in flags], *self.shape]
+        return [codes, self._raw_scales, *optional, scale if self._global_bits < 0 else None], numbers
+
+    @classmethod
+    def _unflatten(
+        cls, tensors: Sequence[Any], numbers: Sequence[int], check: bool = False
+    ) -> "QuantizedTensor":
+        (format, scale_dtype, number), shape = _read_numbers(*numbers[:10]), numbers[10:]
+        parts = [None if part is None else part.contiguous() for part in tensors]
+        parts[1] = tensors[1].contiguous().view(scale_dtype)
+        if number is not None:
+            parts[-1] = number
+        if check:
+            return cls(format, shape=shape, **dict(zip(_PARTS, parts, strict=True)))  # type: ignore[arg-type]
+        return cls._of(_layout(format, shape, parts), parts)
 
     @property
     def device(self) -> torch.device:
@@ -135,7 +160,7 @@ class QuantizedTensor:
         """
         out = output_for(self.shape, self.device, dtype, out, torch.bfloat16)
         if needs_operator():
-            _expand_in_graph(self, out)
+            _expand_op(out, *self._flatten())
         else:
             expand(self._layout, self._parts(), out)
         return out
@@ -154,6 +179,11 @@ class QuantizedTensor:
         facts = f"shape={tuple(self.shape)}, device='{self.device}', nbytes={self.nbytes}"
         return f"QuantizedTensor({self.format.element} in blocks of {self.format.block}, {facts})"
 
+    def _addresses(self) -> list[int]:
+        """Those of `expand.job.Addresses`, after `out`."""
+        found = [part.data_ptr() if isinstance(part, torch.Tensor) else 0 for part in self._parts()]
+        return [*found, max(self._global_bits, 0)]
+
     def _parts(self) -> tuple[Any, ...]:
         return (
             self.codes,
@@ -163,6 +193,15 @@ class QuantizedTensor:
             self.column_scales,
             self.global_scale,
         )
+
+
+@lru_cache(1024)
+def _read_numbers(element: int, scale: int, rounding: int, bits: int, *rest: int) -> tuple[Format, Any, Any]:
+    names: dict[int, Any] = {kind: name for name, kind in ELEMENTS.items()}
+    high_first, tiled, divides, transposed = map(bool, rest[2:])
+    format = Format(names[element], (rest[0], rest[1]), high_first, tiled, divides, ROUNDINGS[rounding], transposed)
+    number = None if bits < 0 else float(np.uint32(bits).view(np.float32))
+    return format, {kind: dtype for dtype, kind in SCALES.items()}[scale], number
 
 
 def _part(
@@ -266,37 +305,11 @@ def expand(layout: ops.Layout, parts: Sequence[Any], out: torch.Tensor) -> None:
     ops.run(plan, out.device, (*addresses, bits), (parts, out))
 
 
-def _expand_in_graph(q: QuantizedTensor, out: torch.Tensor) -> None:
-    format, scale = q.format, q.global_scale
-    tensors = q.codes, q._raw_scales, q.zero_points, q.group_index, q.column_scales
-    tensor, number = (scale, None) if isinstance(scale, torch.Tensor) else (None, scale)
-    flags = [format.high_first, format.tiled_scales, format.global_divides, format.transposed]
-    _expand_op(
-        out,
-        *tensors,
-        tensor,
-        number,
-        q._layout.scale_dtype,
-        format.element,
-        format.block,
-        format.rounding,
-        flags,
-    )
-
-
-def _expand_into(out: torch.Tensor, *arguments: Any) -> None:
-    *tensors, tensor, number, scale_dtype, element, block, rounding, (*flags, transposed) = arguments
-    format = Format(element, tuple(block), *flags, rounding, transposed)  # type: ignore[call-arg]
-    parts = [None if part is None else part.contiguous() for part in (*tensors, tensor)]
-    parts[1] = tensors[1].contiguous().view(scale_dtype)
-    if number is not None:
-        parts[-1] = number
-    expand(_layout(format, out.shape, parts), parts, out)
+def _expand_into(out: torch.Tensor, tensors: Sequence[torch.Tensor | None], numbers: Sequence[int]) -> None:
+    q = QuantizedTensor._unflatten(tensors, numbers)
+    expand(q._layout, q._parts(), out)
 
 
 _expand_op = register(
-    "dequantize_into(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? group_index,"
-    " Tensor? column_scales, Tensor? global_scale, float? global_number, ScalarType scale_dtype,"
-    " str element, int[] block, str rounding, bool[] flags) -> ()",
-    _expand_into,
+    "dequantize_into(Tensor(a!) out, Tensor?[] tensors, SymInt[] numbers) -> ()", _expand_into
 )

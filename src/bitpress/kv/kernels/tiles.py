@@ -181,7 +181,7 @@ def read_as_e4m3(found: Words, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, ARCH: 
         for k in tl.static_range(8):
             codes = (words[k // 2] & 0x77777777) >> (k % 2 * 16)
             signs = pick_bytes(words[k // 2] << 4, words[k // 2], 0x7362 if k % 2 else 0x5140, ARCH)
-            word = look_up(table[0], table[1], codes) | signs & 0x80808080
+            word = look_up(table[0], table[1], codes, ARCH) | signs & 0x80808080
             for byte in tl.static_range(4):
                 parts += ((word >> (8 * byte)).to(tl.uint8),)
         x = _settle(tl.reshape(_interleave(parts, 0, 1), (data.shape[0], 128))).to(

@@ -189,10 +189,12 @@ def _decode_block(
     if ARCH > 0:
         codes, words = words, shared.allocate(most_code_bytes(ITEM))
         for part in tl.static_range(0, most_code_bytes(ITEM), 16 * LANES):
-            shared.fetch_16(
+            shared.fetch(
                 words + part + 16 * lane,
                 codes + part + 16 * lane,
                 part + 16 * lane < tl.where(coded, code_bytes, 0),
+                16,
+                ARCH,
             )
     lane_bits = tl.broadcast_to(shortest, (LANES,))
     for k in tl.static_range(2):
@@ -207,7 +209,7 @@ def _decode_block(
     table = huffman.open_decoder_table(code, ARCH)
     _fill_zeros(job, walk, first, pitch, every_band ^ kept, ITEM, VECTORS, ARCH)
     if ARCH > 0:
-        shared.wait_for_fetches()
+        shared.wait_for_fetches(ARCH)
     last = words + (code_bytes - 4)
     reader = huffman.start_reading(words, last, tl.cumsum(lane_bits, 0) - lane_bits, coded, ARCH)
 

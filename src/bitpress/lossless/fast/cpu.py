@@ -382,6 +382,24 @@ def decode(jobs: Row, starts: Row, first: int, stop: int, item: int, bits: int) 
     return -1
 
 
+@part
+def decode_range(job: Row, start: int, count: int, target: int, item: int, bits: int) -> bool:
+    """Decodes the blocks that some values lie in, with the first block at `target`. Changes `job`."""
+    first, stop = start // BLOCK, (start + count - 1) // BLOCK + 1
+    job[VALUES] = target - first * BLOCK * item
+    return _decode_part(job, first, _blocks(job) + 1 if start + count > job[COUNT] & -GRANULE else stop, item, bits)
+
+
+@kernel
+def decode_rows(job: Row, named: Row, columns: int, span: int, item: int, bits: int) -> bool:
+    """As the Triton kernel. Returns whether the stream was sound."""
+    target = job[VALUES]
+    for k in range(len(named)):
+        if not decode_range(job, named[k] * columns, columns, target + k * span * BLOCK * item, item, bits):
+            return False
+    return True
+
+
 @kernel
 def order_runs(job: Row, target: int, item: int, bits: int) -> bool:
     """Copies the runs to `target` in block order and rewrites the index. Returns whether they add up."""

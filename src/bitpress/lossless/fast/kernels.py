@@ -10,7 +10,6 @@ import triton.language as tl
 from bitpress._core.access import load, load_words, store, store_words
 from bitpress._core.device import (
     Words,
-    invert,
     isolate_bit,
     let_next_start,
     pointer,
@@ -35,11 +34,19 @@ from bitpress.lossless.device_jobs import (
     store_items,
 )
 from bitpress.lossless.fast import layout
-from bitpress.lossless.fast.planes import from_codes, merge_row, pick_window, split_row, to_codes
+from bitpress.lossless.fast.fields import (
+    coded_fields,
+    escaped_plane,
+    merge_row,
+    open_entry,
+    run_offset,
+    verbatim_fields,
+)
+from bitpress.lossless.fast.planes import pick_window, split_row, to_codes
 
 BLOCK, GRANULE, LANES = map(tl.constexpr, (layout.BLOCK, layout.GRANULE, layout.COLUMNS // 4))
 MODE_SHIFT, LENGTH_SHIFT = tl.constexpr(layout.MODE_SHIFT), tl.constexpr(layout.LENGTH_SHIFT)
-OFFSET_SHIFT, LENGTH_MASK = tl.constexpr(layout.OFFSET_SHIFT), tl.constexpr(layout.LENGTH_MASK)
+OFFSET_SHIFT = tl.constexpr(layout.OFFSET_SHIFT)
 VERBATIM = tl.constexpr(layout.VERBATIM)
 REMAINDER_AT, RECORDS_AT, FIELDS = map(tl.constexpr, (layout.REMAINDER_AT, layout.RECORDS_AT, layout.FIELDS))
 
@@ -80,7 +87,7 @@ def _encode_block(
     exponents = planes[8 - EXPONENT :]
     low, mode, zeros = pick_window(rows, exponents, inside, 8 * columns, ARCH)
     codes = to_codes(exponents, low, mode, zeros)
-    escaped = tl.where(inside, codes[0] & codes[1] & codes[2], 0)
+    escaped = tl.where(inside, escaped_plane(codes), 0)
     escapes = popcount(escaped, ARCH).to(tl.int32)
     length = tl.sum(escapes)
     verbatim = length > (EXPONENT - 3) * columns
@@ -136,20 +143,18 @@ def _decode_block(
         lows = load_words(record + 2 * column + 2 * r * columns, inside, 2, ARCH) if ITEM == 4 else ()
         others += ((load(rests + r * columns, inside, 4, ARCH), lows),)
 
-    offset = (entry >> OFFSET_SHIFT).to(tl.int64) * 4
-    details = entry.to(tl.uint32)
-    mode, length = (details >> MODE_SHIFT) & 3, ((details >> LENGTH_SHIFT) & LENGTH_MASK).to(tl.int32)
+    mode, length = open_entry(entry)
+    offset = run_offset(entry)
     run = job[RUNS] + offset
     sound = tl.broadcast_to(tagged & (offset + length <= job[ROOM]), (LANES,))
-    codes = stored[:3]
     if mode >= VERBATIM:
         sound &= (mode == VERBATIM) & (length == (EXPONENT - 3) * columns)
-        planes = stored[3:] + codes
+        from_run: Words = ()
         for k in tl.static_range(EXPONENT - 3):
-            planes += (load(run + column + k * columns, inside & sound, 4, ARCH),)
-        rows = transpose(planes, ARCH)
+            from_run += (load(run + column + k * columns, inside & sound, 4, ARCH),)
+        fields = verbatim_fields(stored, from_run, ARCH)
     else:
-        escaped = tl.where(inside, codes[0] & codes[1] & codes[2], 0)
+        escaped = tl.where(inside, escaped_plane(stored), 0)
         escapes = popcount(escaped, ARCH).to(tl.int32)
         end = tl.cumsum(escapes, 0)
         sound &= end <= length
@@ -160,24 +165,22 @@ def _decode_block(
             hit = isolate_bit(escaped, bit, ARCH)
             found += (load(at, hit != 0, 1, ARCH),)
             at += (hit >> bit).to(tl.int64)
-
-        mantissas: Words = ()
-        for k in tl.static_range(8 - EXPONENT):
-            mantissas += (stored[3 + k] & invert(escaped),)
-        coded = transpose(mantissas + from_codes(codes, details, mode, EXPONENT), ARCH)
-        rows = ()
-        for r in tl.static_range(8):
-            rows += (
-                coded[r] + found[r] + (found[8 + r] << 8) + (found[16 + r] << 16) + (found[24 + r] << 24),
-            )
+        coded, fields = coded_fields(stored, entry.to(tl.uint32), ARCH), ()
+        for k in tl.static_range(8):
+            word = coded[k]
+            for byte in tl.static_range(4):
+                word += found[k % 2 * 16 + byte * 4 + k // 2] << (8 * byte)
+            fields += (word,)
 
     # What cannot be decoded comes out as all ones, which is NaN.
-    poison = tl.where(sound, 0, -1).to(tl.uint32)
+    poison, marked = tl.where(sound, 0, -1).to(tl.uint32), ()
+    for k in tl.static_range(8):
+        marked += (fields[k] | poison,)
     for r in tl.static_range(8):
         rest, lows = others[r]
         if ITEM == 4:
             lows = (lows[0] | poison, lows[1] | poison)
-        words = merge_row(rows[r] | poison, rest | poison, lows, ARCH)
+        words = merge_row(marked, r, rest | poison, lows, ARCH)
         store_items(job, walk, block * BLOCK, r * columns + column, words, inside, ITEM, QUADS, ARCH)
 
 
@@ -185,17 +188,13 @@ def _decode_block(
 def _code(
     job: Words,
     walk: Words,
+    block: tl.tensor,
     ITEM: tl.constexpr,
     EXPONENT: tl.constexpr,
     QUADS: tl.constexpr,
-    STEPS: tl.constexpr,
-    BATCH: tl.constexpr,
     ARCH: tl.constexpr,
     ENCODING: tl.constexpr,
 ) -> None:
-    if not ENCODING:
-        wait_for_previous(ARCH)
-    job, walk, block = find_work(job, walk, FIELDS, STEPS, BATCH)
     in_blocks = job[COUNT] & -GRANULE
     left = in_blocks - block * BLOCK
     if left <= 0:
@@ -211,7 +210,7 @@ def _code(
     else:
         step: tl.constexpr = _encode_block if ENCODING else _decode_block
         # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
-        if ARCH > 0 and QUADS and STEPS == 1 and left >= BLOCK:
+        if ARCH > 0 and QUADS and len(walk) == 1 and left >= BLOCK:
             step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
         else:
             step(job, walk, block, tl.minimum(left, BLOCK).to(tl.int32) >> 3, ITEM, EXPONENT, QUADS, ARCH)
@@ -249,7 +248,8 @@ def encode_kernel(
     BATCH: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    _code(job, walk, ITEM, EXPONENT, QUADS, STEPS, BATCH, ARCH, True)
+    work = find_work(job, walk, FIELDS, STEPS, BATCH)
+    _code(work[0], work[1], work[2], ITEM, EXPONENT, QUADS, ARCH, True)
 
 
 @triton.jit
@@ -263,8 +263,25 @@ def decode_kernel(
     BATCH: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    _code(job, walk, ITEM, EXPONENT, QUADS, STEPS, BATCH, ARCH, False)
+    wait_for_previous(ARCH)
+    work = find_work(job, walk, FIELDS, STEPS, BATCH)
+    _code(work[0], work[1], work[2], ITEM, EXPONENT, QUADS, ARCH, False)
+
+
+@triton.jit
+def rows_kernel(job: Words, rows: Words, ITEM: tl.constexpr, EXPONENT: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """For each row that an int64 list names, decodes the blocks that it lies in. rows.py has the layout."""
+    wait_for_previous(ARCH)
+    named, columns, span, programs = rows
+    job, walk, program = find_work(job, (tl.full((), 1, tl.int64),), FIELDS, 1, False)
+    start = tl.load(pointer(named, tl.int64) + program // programs) * columns
+    first, last, blocks = start // BLOCK, start + columns - 1, tl.cdiv(job[COUNT] & -GRANULE, BLOCK)
+    block = first + program % programs
+    job = (job[0] + (program // programs * span - first) * (BLOCK * ITEM),) + job[1:]
+    if (start >= 0) & (block <= tl.where(last >= job[COUNT] & -GRANULE, blocks, last // BLOCK)) & (last < job[COUNT]):
+        _code(job, walk, block, ITEM, EXPONENT, True, ARCH, False)
 
 
 ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
 DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True),)
+ROWS = Kernel(rows_kernel, LANES.value, overlaps=True)

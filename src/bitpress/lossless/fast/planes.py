@@ -1,4 +1,4 @@
-"""Triton device functions for the fast level's arithmetic.
+"""Triton device functions for the fast level's encoder.
 
 A lane owns four columns of a block's eight rows. It holds their fields as eight words, one a row
 with a byte a column, or transposed as eight planes, one a bit of the field, where bit 8c + r
@@ -24,20 +24,6 @@ def split_row(words: Words, ARCH: tl.constexpr) -> Words:
         lows = (pick_bytes(a, b, 0x5410, ARCH), pick_bytes(c, d, 0x5410, ARCH))
         a, b = pick_bytes(a, b, 0x7632, ARCH), pick_bytes(c, d, 0x7632, ARCH)
     return pick_bytes(a, b, 0x7531, ARCH), pick_bytes(a, b, 0x6420, ARCH), lows
-
-
-@triton.jit
-def merge_row(fields: tl.tensor, rests: tl.tensor, lows: Words, ARCH: tl.constexpr) -> Words:
-    """The inverse of `split_row`."""
-    a, b = pick_bytes(rests, fields, 0x5140, ARCH), pick_bytes(rests, fields, 0x7362, ARCH)
-    words: Words = ()
-    if len(lows) == 2:
-        for k in tl.static_range(4):
-            word = pick_bytes(lows[k // 2], a if k < 2 else b, 0x7632 if k % 2 else 0x5410, ARCH)
-            words += (rotate_left(word, 31),)
-    else:
-        words = (rotate_left(a, 31), rotate_left(b, 31))
-    return words
 
 
 @triton.jit
@@ -95,14 +81,3 @@ def to_codes(exponents: Words, low: tl.tensor, zero_code: tl.tensor, zeros: tl.t
     outside = _any(d, 3) | (d[2] & d[1] & (d[0] | reserved))
     zeros &= reserved
     return (d[0] | outside) & invert(zeros), d[1] | outside | zeros, d[2] | outside | zeros
-
-
-@triton.jit
-def from_codes(codes: Words, low: tl.tensor, zero_code: tl.tensor, BITS: tl.constexpr) -> Words:
-    """The exponent planes, with zero for escaped values."""
-    keep = invert(codes[2] & codes[1] & (codes[0] | _spread(zero_code, 0)))
-    sums = _add(codes, low, BITS)
-    exponents: Words = ()
-    for k in tl.static_range(BITS):
-        exponents += (sums[k] & keep,)
-    return exponents

@@ -48,7 +48,7 @@ def _per_value(
 
 
 @inlined
-def _expand_run(
+def expand_run(
     at: Addresses, sizes: Sizes, variant: Variant, matrix: int, row: int, column: int, count: int, target: int
 ) -> None:
     values, few, many = stack_bytes(RUN_BYTES), stack_bytes(RUN_BYTES), stack_bytes(RUN_BYTES)
@@ -142,6 +142,6 @@ def expand(at: Addresses, sizes: Sizes, variant: Variant, first: int, stop: int)
             r, column = (step // runs, step % runs * RUN) if direct else (step % rows, step // rows * RUN)
             count, corner = min(RUN, sizes.columns - column), out + column * sizes.out_column_step * size
             target = corner + r * sizes.out_row_step * size if direct else band + r * RUN_BYTES
-            _expand_run(at, sizes, variant, matrix, top + r, column, count, target)
+            expand_run(at, sizes, variant, matrix, top + r, column, count, target)
             if not direct and r == rows - 1:
                 _scatter(band, rows, count, size, corner, sizes.out_row_step, sizes.out_column_step)

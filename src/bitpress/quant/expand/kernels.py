@@ -11,33 +11,14 @@ import triton.language as tl
 
 from bitpress._core import kinds, shared
 from bitpress._core.access import load
-from bitpress._core.device import Words, pointer, wait_for_previous
-from bitpress._core.elements import as_float, rounded, to_float
+from bitpress._core.device import Words, wait_for_previous
+from bitpress._core.elements import rounded, to_float
 from bitpress._core.launch import Kernel
 from bitpress._core.numbers import load_number, load_run, store_values
 from bitpress.quant import tiles
+from bitpress.quant.device_scales import block_of, read_global_scale, scale_column, scale_row
 from bitpress.quant.device_tiles import find_tile
 from bitpress.quant.expand import job
-
-
-@triton.jit
-def _block_of(index: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    return index * 0 if LENGTH == 0 else (index.to(tl.uint32) // LENGTH).to(tl.int32)
-
-
-@triton.jit
-def _scale_row(row: tl.tensor, columns: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
-    """A scale's place is this plus `_scale_column`."""
-    if TILED:
-        place = (row & -128).to(tl.int64) * columns + ((row & 31) * 16 + (row >> 5 & 3) * 4)
-    else:
-        place = row.to(tl.int64) * columns
-    return place
-
-
-@triton.jit
-def _scale_column(group: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
-    return (group >> 2).to(tl.int64) * 512 + (group & 3) if TILED else group.to(tl.uint32)
 
 
 @triton.jit
@@ -115,8 +96,8 @@ def expand_kernel(
         if HAS_GROUP_INDEX:  # checked when the tensor was made, but it may have been written to since
             group = tl.minimum(named[k], (scale_columns - 1).to(tl.uint32))
         else:
-            group = _block_of(tl.where(in_row, column, 0), BLOCK_COLUMNS)
-        groups += (_scale_column(group, TILED),)
+            group = block_of(tl.where(in_row, column, 0), BLOCK_COLUMNS)
+        groups += (scale_column(group, TILED),)
 
     # All codes are asked for before the first is used.
     inside: Words = ()
@@ -129,8 +110,8 @@ def expand_kernel(
     # Lanes past an edge read scales from inside it, which is cheaper than not to read.
     scale_rows: Words = ()
     for r in tl.static_range(DEPTH):
-        down = _block_of(tl.minimum(row + r, rows.to(tl.int32) - 1), BLOCK_ROWS)
-        scale_rows += (matrix * scale_matrix_step + _scale_row(down, scale_columns, TILED),)
+        down = block_of(tl.minimum(row + r, rows.to(tl.int32) - 1), BLOCK_ROWS)
+        scale_rows += (matrix * scale_matrix_step + scale_row(down, scale_columns, TILED),)
     multipliers: Words = ()
     zeros: Words = ()
     if TABLE > 0 and ARCH > 0:
@@ -143,15 +124,14 @@ def expand_kernel(
                 zeros += (to_float(entry, 0, ZERO),)
     else:
         for r in tl.static_range(DEPTH):
-            scale_row = scales + scale_rows[r] * (SCALE % kinds.WIDTHS // 8)
+            own_scales = scales + scale_rows[r] * (SCALE % kinds.WIDTHS // 8)
             for k in tl.static_range(GROUPS):
-                multipliers += (load_number(scale_row, groups[k], None, SCALE, ARCH),)
+                multipliers += (load_number(own_scales, groups[k], None, SCALE, ARCH),)
                 if HAS_ZERO_POINTS:
                     zeros += (load_number(zero_points + scale_rows[r], groups[k], None, ZERO, ARCH),)
 
     if ORDER != job.NO_GLOBAL:
-        stored = tl.load(pointer(global_scale + matrix * global_step * 4, tl.uint32), global_scale != 0, 0)
-        factor = as_float(stored | global_bits.to(tl.uint32))
+        factor = read_global_scale(global_scale, matrix * global_step * 4, global_bits)
         if ORDER == job.INTO_VALUE and DIVIDES:
             factor = tl.div_rn(1.0, factor)
         elif ORDER == job.THROUGH_OUTPUT:

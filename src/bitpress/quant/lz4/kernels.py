@@ -107,9 +107,9 @@ def lz4_kernel(
         fetched = 0
         while fetched < length:
             at = fetched + tl.arange(0, 32) * 16
-            shared.fetch_16(window + start + at, data + at, at < length)
+            shared.fetch(window + start + at, data + at, at < length, 16, ARCH)
             fetched += 32 * 16
-        shared.wait_for_fetches()
+        shared.wait_for_fetches(ARCH)
         memory: Words = (window,)
     else:
         start = size + 32

@@ -1,0 +1,52 @@
+"""Decodes some rows of a compressed matrix, and leaves the rest alone.
+
+Each row's blocks go to `span` blocks of scratch, from which the row is then picked.
+"""
+
+from math import gcd
+
+import numpy as np
+import torch
+
+from bitpress._core import backend
+from bitpress._core.errors import CorruptDataError
+from bitpress._core.lazy import load
+from bitpress._core.memory import empty
+from bitpress.lossless.compressed import Compressed
+from bitpress.lossless.fast.layout import BLOCK, GRANULE
+from bitpress.lossless.jobs import plan_layout
+from bitpress.lossless.levels import find_level
+from bitpress.lossless.ops import decompress
+
+_MOST_SCRATCH = 1 << 24  # values, where scratch is not the result itself
+
+
+def whole_job(matrix: Compressed, values: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A job's fields (see stream.py) and the level's constants."""
+    level, dtype, shape, fixed, runs = matrix._parts
+    layout = plan_layout(find_level(level), dtype, shape)
+    return (values, fixed.data_ptr(), runs.data_ptr(), runs.numel(), 0, *layout.fields), layout.constants
+
+
+def decompress_rows(matrix: Compressed, index: torch.Tensor) -> torch.Tensor:
+    """`decompress(matrix).index_select(0, index)` for floats, without waiting for a GPU."""
+    (rows, columns), device = matrix.shape, matrix.device
+    span = -(-(columns + BLOCK - gcd(columns, BLOCK)) // BLOCK)
+    if matrix.level != "fast" or len(index) * span * BLOCK >= 2 * rows * columns:
+        return decompress(matrix).index_select(0, index)
+    whole, most = columns % BLOCK == 0, max(_MOST_SCRATCH // (span * BLOCK), 1)
+    if not whole and len(index) > most:
+        return torch.cat([decompress_rows(matrix, some) for some in index.split(most)])
+    index.new_empty(1).expand(rows).index_select(0, index)  # for torch's own error if one is out of range
+    index, scratch = index.long().contiguous(), empty((len(index), span * BLOCK), matrix.dtype, device)
+    job, constants = whole_job(matrix, scratch.data_ptr())
+    if backend.uses_triton(device):
+        programs = span + (rows * columns % GRANULE > 0)  # the remainder has its own
+        arguments = job, (index.data_ptr(), columns, span, programs)
+        kernels = (find_level("fast").gpu.ROWS,)
+        load("bitpress._core.launch").launch(device.index, kernels, (len(index) * programs,), arguments, constants)
+    elif not find_level("fast").cpu.decode_rows(np.array((*job, 1)), index.numpy(), columns, span, *constants):
+        raise CorruptDataError("the stream is cut short or damaged")
+    if whole:
+        return scratch
+    return scratch.unfold(1, columns, 1)[torch.arange(len(index), device=device), index * columns % BLOCK]

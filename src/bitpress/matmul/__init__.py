@@ -1,0 +1,1 @@
+"""Linear layers on quantized and losslessly compressed weights."""

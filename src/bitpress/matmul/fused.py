@@ -1,0 +1,56 @@
+"""Starts the fused Triton kernels."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bitpress._core import backend
+from bitpress._core.lazy import load
+from bitpress._core.memory import allocator
+from bitpress.lossless.rows import decompress_rows
+from bitpress.lossless.stream import HEAD
+from bitpress.matmul import plan
+from bitpress.matmul.weights import Weight
+from bitpress.quant.tensor import QuantizedTensor
+
+
+@lru_cache(4096)
+def _prepare(
+    choose: Callable[..., plan.Launch | None], weight: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> tuple[plan.Launch, Any, Callable[[], torch.Tensor]] | None:
+    launch = choose(*weight, dtype, shape[:-1].numel(), backend.hardware(device))
+    if launch is None:
+        return None
+    kernel = load(f"bitpress.matmul.kernels.{launch.kernel}").KERNEL
+    return launch, kernel, allocator((*shape[:-1], launch.sizes[4]), dtype, device)
+
+
+def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """The product, or None if expanding the weight is the faster or the only way."""
+    if isinstance(weight, QuantizedTensor):
+        at = weight._addresses()
+        found = plan.for_quantized, (weight._layout, not (at[0] % 16 or at[1] % 2))
+        addresses: tuple[int, ...] = at[0], at[1], at[2], at[5], at[6]
+    else:
+        level, dtype, shape, fixed, runs = weight._parts
+        found = plan.for_lossless, (level, dtype, shape)  # type: ignore[assignment]
+        addresses = fixed.data_ptr() + HEAD, runs.data_ptr(), runs.numel()
+    device = x.device
+    if (prepared := _prepare(*found, x.shape, x.dtype, device)) is None:
+        return None
+    launch, kernel, allocate = prepared
+    if isinstance(weight, QuantizedTensor) and weight.column_scales is not None:
+        x = (x * weight.column_scales).to(x.dtype)
+    if not x.is_contiguous() or x.data_ptr() % 16:
+        x = x.clone(memory_format=torch.contiguous_format)
+    out, scratch = allocate(), None if x.is_cuda else torch.empty(launch.room, dtype=torch.uint8)
+    first = x.data_ptr(), out.data_ptr(), *(0 if part is None else part.data_ptr() for part in (bias, scratch))
+    arguments = first, launch.sizes, addresses + launch.numbers
+    load("bitpress._core.launch").launch(device.index, (kernel,), (launch.programs,), arguments, launch.constants)
+    if (done := launch.sizes[2]) < launch.sizes[4] and not isinstance(weight, QuantizedTensor):
+        last = decompress_rows(weight, torch.arange(done, launch.sizes[4], device=device))
+        out[..., done:] = functional.linear(x, last, None if bias is None else bias[done:])
+    return out

@@ -1,0 +1,23 @@
+"""What the host and the fused kernels agree on.
+
+Both kernels take `(x, out, bias, scratch)` first, then `(rows of x, their step, rows of the weight, columns,
+the step of out's rows, batches)`. A batch is X_ROWS rows of x. Scratch stands in for shared memory in Triton's
+interpreter, and is 0 on a GPU.
+
+A tile is eight rows of the weight, one for each quad of a warp. A program's warps share out the columns, and
+each leaves its sums in a slot: for every eight rows of x, for every warp, 8 by 8 float32.
+"""
+
+PART = 256  # bytes of one warp's 8 by 8 sums
+
+# The lossless kernel. A stage of its shared memory holds eight blocks, their index entries and escape counts.
+WARPS = 16
+BLOCK_ROOM = 8192 + 32  # a record and the longest run; the rest moves each quad to other banks
+ENTRIES_AT = 8 * BLOCK_ROOM
+COUNTS_AT = ENTRIES_AT + 32
+STAGE = COUNTS_AT + 8 * WARPS * 4
+PATCHES = 32 * WARPS * 32  # after the stages: 32 bytes for each lane, in which it puts its escapes in place
+
+
+def slot_bytes(x_rows: int, warps: int) -> int:
+    return x_rows // 8 * warps * PART

@@ -1,0 +1,1 @@
+"""Triton kernels that multiply a few rows by weights which they decode in registers."""
