@@ -97,7 +97,7 @@ def _processor():
 
 def _versions():
     found = {}
-    for package in ("torch", "triton", "numba", "zipnn", "lz4", "comfy-kitchen", "diffusers"):
+    for package in ("torch", "triton", "numba", "zipnn", "lz4", "comfy-kitchen", "diffusers", "gemlite"):
         try:
             found[package] = version(package).partition("+")[0]
         except PackageNotFoundError:

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 
 import torch
 
+from bitpress.quant.format import nibbles
+
 
 @cache
 def nvcomp_library():
@@ -29,6 +31,39 @@ def comfy_kitchen(device):
     if find_spec("comfy_kitchen") and import_module("comfy_kitchen").list_backends()[name]["available"]:
         return import_module(f"comfy_kitchen.backends.{name}")
     return None
+
+
+def _is(q, element):
+    return hasattr(q, "format") and q.format.element == element
+
+
+def gemlite(q):
+    """GemLite's layer for the same INT4 or INT8 numbers. It tunes itself on its first calls."""
+    if q.device.type != "cuda" or not find_spec("gemlite"):
+        return None
+    helper = import_module("gemlite").helper
+    if _is(q, "uint4"):
+        layer = helper.A16W4_HQQ_INT(dtype=torch.bfloat16)
+        return layer.from_weights(
+            nibbles(q.codes), q.scales.view(-1, 1), torch.full_like(q.scales, 8).view(-1, 1)
+        )
+    if _is(q, "uint8"):
+        return helper.A16W8_INT8(dtype=torch.bfloat16).from_weights(
+            (q.codes ^ 128).view(torch.int8), scales=q.scales
+        )
+    return None
+
+
+def torch_int4(q):
+    """torch's own kernel for the same INT4 numbers."""
+    if not _is(q, "uint4"):
+        return None
+    groups = torch.stack([q.scales.T, torch.zeros_like(q.scales.T)], -1)
+    if q.device.type == "cpu":
+        packed = torch._convert_weight_to_int4pack_for_cpu(nibbles(q.codes).int(), 8)
+        return lambda x: torch._weight_int4pack_mm_for_cpu(x, packed, 128, groups)
+    packed = torch._convert_weight_to_int4pack(q.codes << 4 | q.codes >> 4, 8)
+    return lambda x: torch._weight_int4pack_mm(x, packed, 128, groups)
 
 
 def has_zipnn():

@@ -95,3 +95,9 @@ def device(request, backend):
 @pytest.fixture(params=["fast", "dense"])
 def level(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """Each real device, which leaves out Triton's interpreter."""
+    return torch.device(request.param)

@@ -41,12 +41,19 @@ def test_unit_vectors_read_the_weights_back(format, dtype, device):
     dense = w if format == "lossless" else weight.dequantize(dtype)
     for first in range(0, 128, 16) if HAS_GPU else [48]:
         got, expected = bp.linear(x[first : first + 16], weight), dense.T[first : first + 16]
-        torch.testing.assert_close(got, expected, atol=0, rtol=torch.finfo(dtype).eps if format == "nvfp4" else 0)
+        torch.testing.assert_close(
+            got, expected, atol=0, rtol=torch.finfo(dtype).eps if format == "nvfp4" else 0
+        )
 
 
 @pytest.mark.parametrize(
     ("shape", "count", "dtype"),
-    [((16, 4096), 3, HALVES[0]), ((30, 1536), 11, HALVES[1]), ((70, 96), 18, HALVES[0]), ((50, 101), 2, HALVES[0])],
+    [
+        ((16, 4096), 3, HALVES[0]),
+        ((30, 1536), 11, HALVES[1]),
+        ((70, 96), 18, HALVES[0]),
+        ((50, 101), 2, HALVES[0]),
+    ],
     ids=str,
 )
 def test_lossless_weights_with_blocks_in_every_mode(shape, count, dtype, device):
@@ -69,7 +76,7 @@ def test_a_weight_that_is_not_finite_spoils_its_own_row_alone(device):
 
 @given(
     kind=st.sampled_from(["lossless"] * 4 + list(KINDS)),
-    shape=st.tuples(st.integers(1, 90), st.integers(1, 2500)),
+    shape=st.tuples(st.integers(1, 90), st.integers(1, 2500) | st.sampled_from([8, 96, 4104, 8192 + 256])),
     count=st.sampled_from([1, 2, 7, 40]),
     dtype=st.sampled_from(FLOATS),
 )

@@ -19,12 +19,6 @@ def fresh_plans_and_full_precision():
             planner.plans.clear()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    """Each real device, which leaves out Triton's interpreter."""
-    return torch.device(request.param)
-
-
 @pytest.fixture
 def always_cut(monkeypatch):
     """For tensors so small that they would fit uncut in any budget that the margins allow."""

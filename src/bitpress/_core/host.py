@@ -105,6 +105,19 @@ def fill(_: Any, target: Any, byte: Any, size: Any) -> Any:
 
 
 @intrinsic
+def fill_16(_: Any, target: Any, value: Any) -> Any:
+    """Stores a float32 16 times, as one vector."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        kind, lanes = ir.VectorType(ir.FloatType(), 16), ir.VectorType(ir.IntType(32), 16)
+        first = builder.insert_element(kind(None), args[1], ir.IntType(32)(0))
+        every = builder.shuffle_vector(first, first, lanes(None))
+        builder.store(every, builder.inttoptr(args[0], kind.as_pointer()), align=4)
+
+    return types.none(types.int64, types.float32), build
+
+
+@intrinsic
 def load_64(_: Any, address: Any) -> Any:
     """An int64 from any address."""
 

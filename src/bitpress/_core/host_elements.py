@@ -47,6 +47,19 @@ def _half(code: Any) -> Any:
     return as_float(i32(bits | kinds.INFINITY) if i32(code & 0x7C00) == i32(0x7C00) else bits)
 
 
+@inlined
+def to_float(code: Any, kind: int) -> Any:
+    """A 4- or 8-bit code of a weight, whose kind must be a constant. Higher bits must be zero."""
+    if kind == kinds.E2M1:
+        return _small_float(code, 2, 1)
+    if kind == kinds.E4M3:
+        value = _small_float(code, 4, 3)
+        return as_float(kinds.NAN) if abs(value) > f32(448) else value
+    if kind == kinds.E5M2:
+        return _half(i32(code << 8))
+    return f32(np.int8(code)) if kind == kinds.INT8 else f32(i32(code))
+
+
 @part
 def widen(source: int, kind: int, count: int, target: int) -> None:
     """`count` numbers to float32. Four-bit ones lie low nibble first, and an odd count is rounded up."""
@@ -63,18 +76,17 @@ def widen(source: int, kind: int, count: int, target: int) -> None:
     elif kind == kinds.E2M1:
         for i in range((count + 1) >> 1):
             byte = i32(x[i])
-            y[2 * i], y[2 * i + 1] = _small_float(byte & 15, 2, 1), _small_float(byte >> 4, 2, 1)
+            y[2 * i], y[2 * i + 1] = to_float(byte & 15, kinds.E2M1), to_float(byte >> 4, kinds.E2M1)
     elif kind == kinds.UINT4:
         for i in range((count + 1) >> 1):
             byte = i32(x[i])
             y[2 * i], y[2 * i + 1] = i32(byte & 15), i32(byte >> 4)
     elif kind == kinds.E4M3:
         for i in range(count):
-            value = _small_float(i32(x[i]), 4, 3)
-            y[i] = as_float(kinds.NAN) if abs(value) > f32(448) else value
+            y[i] = to_float(i32(x[i]), kinds.E4M3)
     elif kind == kinds.E5M2:
         for i in range(count):
-            y[i] = _half(i32(x[i]) << 8)
+            y[i] = to_float(i32(x[i]), kinds.E5M2)
     elif kind == kinds.E8M0:
         for i in range(count):
             y[i] = as_float(i32(kinds.NAN) if x[i] == 255 else max(i32(i32(x[i]) << 23), i32(1 << 22)))

@@ -44,8 +44,12 @@ def decompress_rows(matrix: Compressed, index: torch.Tensor) -> torch.Tensor:
         programs = span + (rows * columns % GRANULE > 0)  # the remainder has its own
         arguments = job, (index.data_ptr(), columns, span, programs)
         kernels = (find_level("fast").gpu.ROWS,)
-        load("bitpress._core.launch").launch(device.index, kernels, (len(index) * programs,), arguments, constants)
-    elif not find_level("fast").cpu.decode_rows(np.array((*job, 1)), index.numpy(), columns, span, *constants):
+        load("bitpress._core.launch").launch(
+            device.index, kernels, (len(index) * programs,), arguments, constants
+        )
+    elif not find_level("fast").cpu.decode_rows(
+        np.array((*job, 1)), index.numpy(), columns, span, *constants
+    ):
         raise CorruptDataError("the stream is cut short or damaged")
     if whole:
         return scratch

@@ -19,7 +19,11 @@ from bitpress.quant.tensor import QuantizedTensor
 
 @lru_cache(4096)
 def _prepare(
-    choose: Callable[..., plan.Launch | None], weight: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    choose: Callable[..., plan.Launch | None],
+    weight: Any,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[plan.Launch, Any, Callable[[], torch.Tensor]] | None:
     launch = choose(*weight, dtype, shape[:-1].numel(), backend.hardware(device))
     if launch is None:
@@ -47,9 +51,15 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     out, scratch = allocate(), None if x.is_cuda else torch.empty(launch.room, dtype=torch.uint8)
-    first = x.data_ptr(), out.data_ptr(), *(0 if part is None else part.data_ptr() for part in (bias, scratch))
+    first = (
+        x.data_ptr(),
+        out.data_ptr(),
+        *(0 if part is None else part.data_ptr() for part in (bias, scratch)),
+    )
     arguments = first, launch.sizes, addresses + launch.numbers
-    load("bitpress._core.launch").launch(device.index, (kernel,), (launch.programs,), arguments, launch.constants)
+    load("bitpress._core.launch").launch(
+        device.index, (kernel,), (launch.programs,), arguments, launch.constants
+    )
     if (done := launch.sizes[2]) < launch.sizes[4] and not isinstance(weight, QuantizedTensor):
         last = decompress_rows(weight, torch.arange(done, launch.sizes[4], device=device))
         out[..., done:] = functional.linear(x, last, None if bias is None else bias[done:])

@@ -1,6 +1,8 @@
 """Starts the fused Numba kernels."""
 
 from functools import partial
+from math import gcd
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,29 +16,51 @@ from bitpress.matmul import cpu
 from bitpress.matmul.weights import Weight
 from bitpress.quant.expand import ops
 from bitpress.quant.expand.job import Addresses
+from bitpress.quant.tensor import QuantizedTensor
 
-_MOST_ROWS = 32  # of x
-_GRAIN = 1 << 18  # weights that are worth a thread
+Floats = np.ndarray[Any, np.dtype[np.float32]]
+
+# Rows of x. The kernel for quantized weights decodes for each anew, and floats take longer.
+_MOST_ROWS, _MOST_ON_FLOAT_CODES = 12, 6
+_GRAIN = 1 << 19  # weights that are worth a thread
 
 
 def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor | None:
     """The product, or None if expanding the weight is the faster or the only way."""
     rows, columns = weight.shape
-    unfit = (weight.level, weight.dtype) != ("fast", x.dtype) if isinstance(weight, Compressed) else weight.format.transposed
-    if unfit or x.numel() > _MOST_ROWS * columns:
+    if x.numel() > _MOST_ROWS * columns:
         return None
     inputs = x.detach().reshape(-1, columns).float().contiguous().numpy()
     sums, grain = np.zeros((len(inputs), rows), np.float32), -(-_GRAIN // columns)
     if isinstance(weight, Compressed):
-        job, constants = whole_job(weight, 0)
-
-        def work(first: int, stop: int) -> bool:
-            return cpu.add_lossless(inputs, sums, np.array((*job, 1)), FLOATS[x.dtype], *constants, first, stop)
-
-        if not all(spread(work, rows, grain, weight)):
-            raise CorruptDataError("the weight's stream is cut short or damaged")
+        if (weight.level, weight.dtype) != ("fast", x.dtype):
+            return None
+        _add_lossless(inputs, sums, weight, grain)
     else:
-        plan, at = ops.plan(weight._layout, torch.float32, (columns, 1)), Addresses(0, *weight._addresses())
-        spread(partial(cpu.add_quantized, inputs, sums, at, plan.sizes, plan.variant), rows, grain, weight)
+        format = weight.format
+        slow = "int" not in format.element and len(inputs) > _MOST_ON_FLOAT_CODES
+        if slow or weight.group_index is not None or format.transposed:
+            return None
+        if gcd(columns, format.block[1]) % 8 or (weight.codes.data_ptr() | weight.codes.shape[1]) % 4:
+            return None
+        _add_quantized(inputs, sums, weight, grain)
     out = torch.from_numpy(sums).view(*x.shape[:-1], rows)
     return (out if bias is None else out.add_(bias.detach())).to(x.dtype)
+
+
+def _add_lossless(x: Floats, sums: Floats, weight: Compressed, grain: int) -> None:
+    (job, constants), kind = whole_job(weight, 0), FLOATS[weight.dtype]
+
+    def work(first: int, stop: int) -> Any:
+        return cpu.add_lossless(x, sums, np.array((*job, 1)), kind, *constants, first, stop)
+
+    if not all(spread(work, weight.shape[0], grain, weight)):
+        raise CorruptDataError("the weight's stream is cut short or damaged")
+
+
+def _add_quantized(x: Floats, sums: Floats, q: QuantizedTensor, grain: int) -> None:
+    plan, at = ops.plan(q._layout, torch.float32, (q.shape[1], 1)), Addresses(0, *q._addresses())
+    x = x if q.column_scales is None else x * q.column_scales.numpy()
+    spread(partial(cpu.add_quantized, x, sums, at, plan.sizes, plan.variant), q.shape[0], grain, q)
+    if q.global_scale is not None:
+        (np.divide if q.format.global_divides else np.multiply)(sums, float(q.global_scale), out=sums)

@@ -51,7 +51,9 @@ def _check(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> None:
         raise ValueError(f"x must have shape (..., {shape[1]}) like the weight's rows, got {tuple(x.shape)}")
     if weight.device != device:
         raise ValueError(f"x is on {device}, but the weight is on {weight.device}")
-    if bias is not None and (bias.dtype is not x.dtype or bias.dim() != 1 or bias.shape[0] != shape[0] or bias.device != device):
+    if bias is not None and (
+        bias.dtype is not x.dtype or bias.dim() != 1 or bias.shape[0] != shape[0] or bias.device != device
+    ):
         got = f"{bias.dtype} of shape {tuple(bias.shape)} on {bias.device}"
         raise ValueError(f"bias must be {x.dtype} of shape ({shape[0]},) on {device}, got {got}")
 

@@ -65,7 +65,9 @@ def for_quantized(
     )
 
 
-def for_lossless(level: str, own: torch.dtype, shape: torch.Size, dtype: torch.dtype, count: int, machine: Hardware) -> Launch | None:
+def for_lossless(
+    level: str, own: torch.dtype, shape: torch.Size, dtype: torch.dtype, count: int, machine: Hardware
+) -> Launch | None:
     blocks, columns = shape.numel() // BLOCK, shape[1]
     rows, period, x_rows = blocks * BLOCK // columns, BLOCK // gcd(BLOCK, columns), 8 if count <= 8 else 16
     if not _runs_on(machine, dtype) or (level, own) != ("fast", dtype) or columns % 32 or not rows:
@@ -102,7 +104,13 @@ def for_lossless(level: str, own: torch.dtype, shape: torch.Size, dtype: torch.d
         "lossless",
         programs,
         (count, columns, rows, columns, shape[0], batches),
-        (plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD, blocks - 1, period, span, tiles),
+        (
+            plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD,
+            blocks - 1,
+            period,
+            span,
+            tiles,
+        ),
         constants,
         stages * job.STAGE + job.PATCHES + slots * slot,
     )

@@ -51,6 +51,11 @@ class Format:
         pair = isinstance(self.block, tuple) and len(self.block) == 2
         if not (pair and all(type(length) is int and 0 <= length <= MAX_LENGTH for length in self.block)):
             raise ValueError(f"block must be a tuple of two lengths, got {self.block!r}")
+        flags = self.high_first, self.tiled_scales, self.global_divides, self.transposed
+        if not all(flag in (False, True) for flag in flags):
+            raise ValueError(
+                f"high_first, tiled_scales, global_divides and transposed must be bools, got {flags}"
+            )
         if self.high_first and self.bits != 4:
             raise ValueError(f"high_first is for 4-bit codes, not {self.element}")
 
@@ -66,3 +71,8 @@ class Format:
         down = -(-rows // self.block[0]) if self.block[0] else 1
         across = -(-columns // self.block[1]) if self.block[1] else 1
         return (down + -down % 128, across + -across % 4) if self.tiled_scales else (down, across)
+
+
+def nibbles(codes: torch.Tensor) -> torch.Tensor:
+    """A byte for each half of the bytes along the last dimension, the low half first."""
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)

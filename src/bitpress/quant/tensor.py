@@ -17,7 +17,7 @@ from bitpress._core.memory import empty
 from bitpress.quant.expand import ops
 from bitpress.quant.format import ELEMENTS, MAX_LENGTH, ROUNDINGS, SCALES, Format
 
-_PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
+PARTS = ("codes", "scales", "zero_points", "group_index", "column_scales", "global_scale")
 _CODE_DTYPES = {
     "e2m1": torch.float4_e2m1fn_x2,
     "e4m3": torch.float8_e4m3fn,
@@ -111,28 +111,28 @@ class QuantizedTensor:
         # Inductor cannot pass every 8-bit float to an operator.
         raw = parts[1].view(torch.uint8) if layout.scale_dtype.itemsize == 1 else parts[1]
         bits = kinds.float_bits(parts[-1]) if type(parts[-1]) is float else -1
-        vars(self).update(zip(_PARTS, parts, strict=True), _global_bits=bits)
+        vars(self).update(zip(PARTS, parts, strict=True), _global_bits=bits)
         vars(self).update(format=layout.format, shape=layout.shape, _layout=layout, _raw_scales=raw)
 
     def _flatten(self) -> tuple[list[torch.Tensor | None], list[int]]:
         """As an operator's arguments. The numbers open with the element's kind and end with the shape."""
         format, (codes, _, *optional, scale) = self.format, self._parts()
         flags = format.high_first, format.tiled_scales, format.global_divides, format.transposed
-        numbers = [ELEMENTS[format.element], SCALES[self._layout.scale_dtype], ROUNDINGS.index(format.rounding)]
+        numbers = [
+            ELEMENTS[format.element],
+            SCALES[self._layout.scale_dtype],
+            ROUNDINGS.index(format.rounding),
+        ]
         numbers += [self._global_bits, *format.block, *[int(flag) for flag in flags], *self.shape]
         return [codes, self._raw_scales, *optional, scale if self._global_bits < 0 else None], numbers
 
     @classmethod
-    def _unflatten(
-        cls, tensors: Sequence[Any], numbers: Sequence[int], check: bool = False
-    ) -> "QuantizedTensor":
+    def _unflatten(cls, tensors: Sequence[Any], numbers: Sequence[int]) -> "QuantizedTensor":
         (format, scale_dtype, number), shape = _read_numbers(*numbers[:10]), numbers[10:]
         parts = [None if part is None else part.contiguous() for part in tensors]
         parts[1] = tensors[1].contiguous().view(scale_dtype)
         if number is not None:
             parts[-1] = number
-        if check:
-            return cls(format, shape=shape, **dict(zip(_PARTS, parts, strict=True)))  # type: ignore[arg-type]
         return cls._of(_layout(format, shape, parts), parts)
 
     @property
@@ -199,7 +199,9 @@ class QuantizedTensor:
 def _read_numbers(element: int, scale: int, rounding: int, bits: int, *rest: int) -> tuple[Format, Any, Any]:
     names: dict[int, Any] = {kind: name for name, kind in ELEMENTS.items()}
     high_first, tiled, divides, transposed = map(bool, rest[2:])
-    format = Format(names[element], (rest[0], rest[1]), high_first, tiled, divides, ROUNDINGS[rounding], transposed)
+    format = Format(
+        names[element], (rest[0], rest[1]), high_first, tiled, divides, ROUNDINGS[rounding], transposed
+    )
     number = None if bits < 0 else float(np.uint32(bits).view(np.float32))
     return format, {kind: dtype for dtype, kind in SCALES.items()}[scale], number
 

@@ -387,7 +387,9 @@ def decode_range(job: Row, start: int, count: int, target: int, item: int, bits:
     """Decodes the blocks that some values lie in, with the first block at `target`. Changes `job`."""
     first, stop = start // BLOCK, (start + count - 1) // BLOCK + 1
     job[VALUES] = target - first * BLOCK * item
-    return _decode_part(job, first, _blocks(job) + 1 if start + count > job[COUNT] & -GRANULE else stop, item, bits)
+    return _decode_part(
+        job, first, _blocks(job) + 1 if start + count > job[COUNT] & -GRANULE else stop, item, bits
+    )
 
 
 @kernel

@@ -269,7 +269,9 @@ def decode_kernel(
 
 
 @triton.jit
-def rows_kernel(job: Words, rows: Words, ITEM: tl.constexpr, EXPONENT: tl.constexpr, ARCH: tl.constexpr) -> None:
+def rows_kernel(
+    job: Words, rows: Words, ITEM: tl.constexpr, EXPONENT: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     """For each row that an int64 list names, decodes the blocks that it lies in. rows.py has the layout."""
     wait_for_previous(ARCH)
     named, columns, span, programs = rows
@@ -278,7 +280,11 @@ def rows_kernel(job: Words, rows: Words, ITEM: tl.constexpr, EXPONENT: tl.conste
     first, last, blocks = start // BLOCK, start + columns - 1, tl.cdiv(job[COUNT] & -GRANULE, BLOCK)
     block = first + program % programs
     job = (job[0] + (program // programs * span - first) * (BLOCK * ITEM),) + job[1:]
-    if (start >= 0) & (block <= tl.where(last >= job[COUNT] & -GRANULE, blocks, last // BLOCK)) & (last < job[COUNT]):
+    if (
+        (start >= 0)
+        & (block <= tl.where(last >= job[COUNT] & -GRANULE, blocks, last // BLOCK))
+        & (last < job[COUNT])
+    ):
         _code(job, walk, block, ITEM, EXPONENT, True, ARCH, False)
 
 

@@ -3,6 +3,8 @@
 import json
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,8 @@ import torch
 
 from bitpress.quant.dialects.compressed_tensors import EXPERTS
 
-_SENSITIVE = re.compile(r"(.*\.)?(lm_head|gate|router|shared_expert_gate|router\.\w+)")
+ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate|router\.\w+)")
+_SENSITIVE = re.compile(rf"(.*\.)?lm_head|{ROUTER.pattern}")
 _LOOKS_LINEAR = re.compile(r"(?!(.*\.)?(\w*emb\w*|wte|wpe|shared|head|output|\w*norm\w*|\w*_bias)$).*")
 
 
@@ -84,31 +87,41 @@ def _needs_dense(model: Any, chosen: list[Any]) -> bool:
     return any(type(module) is not torch.nn.Linear for module in chosen)
 
 
-def _empty_model(config: dict[str, Any]) -> Any:
-    """The model without weights, if transformers itself has its code."""
+def model_class(config: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The class and the configuration of a model, if transformers itself has its code."""
     try:
         import transformers
     except ModuleNotFoundError:
         raise ValueError(
             "finding a model's linear layers needs transformers: pip install 'bitpress[transformers]'"
         ) from None
-    if str(config["model_type"]) not in transformers.CONFIG_MAPPING:
+    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         return None
-    try:
-        with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode its own infinities
-            (path := Path(folder, "config.json")).write_text(json.dumps(config))
-            settings = transformers.CONFIG_MAPPING[config["model_type"]].from_json_file(path)
-        named = [getattr(transformers, name, None) for name in settings.architectures or ()]
+    with _building(), tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "config.json")).write_text(json.dumps(config))
+        # Only from a file does it decode its own infinities.
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_json_file(path)
+        kinds = [getattr(transformers, name, None) for name in settings.architectures or ()]
+        for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+            found = mapping.get(type(settings), None)
+            kinds += found if isinstance(found, tuple) else [found]
         known = [
             kind
-            for kind in named
+            for kind in kinds
             if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
         ]
-        with torch.device("meta"):
-            if known:
-                return known[0](settings)
-            causal = type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-            return auto.from_config(settings, trust_remote_code=False)
+    return (known[0], settings) if known else None
+
+
+def _empty_model(config: dict[str, Any]) -> Any:
+    found = model_class(config)
+    with _building(), torch.device("meta"):
+        return found and found[0](found[1])
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a model's constructor may raise anything
         raise ValueError(f"transformers cannot build the model of config.json: {error}") from None

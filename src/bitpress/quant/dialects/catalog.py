@@ -10,7 +10,7 @@ import torch
 from bitpress._core.memory import CPU
 from bitpress.files import safetensors_header as st
 from bitpress.files.model import ModelFiles
-from bitpress.quant.format import Format
+from bitpress.quant.format import Format, nibbles
 from bitpress.quant.tensor import QuantizedTensor
 
 FLOATS = ("F32", "BF16", "F16")
@@ -227,5 +227,5 @@ def matches(pattern: str, name: str) -> bool:
 def fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     """The fields of int32 words, lowest first, as uint8 along the last dimension."""
     data = words.flatten().view(torch.uint8)
-    data = data if bits == 8 else torch.stack([data & 15, data >> 4], -1)
+    data = data if bits == 8 else nibbles(data)
     return data.view(*words.shape[:-1], words.shape[-1] * 32 // bits)

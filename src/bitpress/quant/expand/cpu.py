@@ -6,7 +6,7 @@ from bitpress._core import kinds
 from bitpress._core.host import copy, inlined, kernel, part, pointer, stack_bytes
 from bitpress._core.host_elements import as_float, narrow, widen
 from bitpress.quant.expand.job import INTO_SCALE, INTO_VALUE, THROUGH_OUTPUT, Addresses, Sizes, Variant
-from bitpress.quant.host_groups import RUN, RUN_BYTES, groups_of, repeat
+from bitpress.quant.host_groups import RUN, RUN_BYTES, first_scale, groups_of, per_group, repeat
 
 BAND = 16  # rows that are scattered together, so that a transposed output is written by cache lines
 _BAND_BYTES = BAND * RUN_BYTES
@@ -19,21 +19,10 @@ def _round_to(values: int, kind: int, count: int, spare: int) -> None:
 
 
 @part
-def _per_group(base: int, kind: int, tiled: bool, group: int, count: int, spare: int, target: int) -> None:
-    """Scales or zero points as float32, from the address of their row's first."""
-    size = kind % kinds.WIDTHS // 8
-    if tiled:
-        x, y = pointer(base, np.uint8), pointer(spare, np.uint8)
-        for i in range(count):
-            y[i] = x[((group + i) >> 2) * 512 + ((group + i) & 3)]
-    widen(spare if tiled else base + group * size, kind, count, target)
-
-
-@part
 def _per_value(
     base: int, kind: int, tiled: bool, index: int, groups: int, count: int, spare: int, target: int
 ) -> None:
-    """As `_per_group`, for the group that `index` names for each value."""
+    """As `per_group`, for the group that `index` names for each value."""
     size, named = kind % kinds.WIDTHS // 8, pointer(index, np.uint32)
     for i in range(count):
         group = min(np.int64(named[i]), groups - 1)
@@ -48,7 +37,7 @@ def _per_value(
 
 
 @inlined
-def expand_run(
+def _expand_run(
     at: Addresses, sizes: Sizes, variant: Variant, matrix: int, row: int, column: int, count: int, target: int
 ) -> None:
     values, few, many = stack_bytes(RUN_BYTES), stack_bytes(RUN_BYTES), stack_bytes(RUN_BYTES)
@@ -62,11 +51,8 @@ def expand_run(
             pointer(spare, np.uint8)[i] = byte >> 4 | byte << 4
     widen(spare if variant.high_first else codes, variant.element, count, values)
 
-    down = row // variant.block_rows if variant.block_rows else 0
-    first = matrix * sizes.scale_matrix_step + (
-        (down & -128) * sizes.scale_columns + (down & 31) * 16 + (down >> 5 & 3) * 4
-        if variant.tiled
-        else down * sizes.scale_columns
+    first = matrix * sizes.scale_matrix_step + first_scale(
+        row, variant.block_rows, sizes.scale_columns, variant.tiled
     )
     group, groups = groups_of(column, count, variant.block_columns)
     index, unsigned = at.group_index + 4 * column, variant.element in (kinds.UINT4, kinds.UINT8)
@@ -76,7 +62,7 @@ def expand_run(
         if variant.has_group_index:
             _per_value(base, kind, variant.tiled, index, sizes.scale_columns, count, spare, many)
         else:
-            _per_group(base, kind, variant.tiled, group, groups, spare, few)
+            per_group(base, kind, variant.tiled, group, groups, spare, few)
             repeat(few, column, count, variant.block_columns, many)
         for i in range(count):
             x[i] -= y[i]
@@ -88,7 +74,7 @@ def expand_run(
         _per_value(base, variant.scale, variant.tiled, index, sizes.scale_columns, count, spare, scales)
     else:
         scales = few
-        _per_group(base, variant.scale, variant.tiled, group, groups, spare, scales)
+        per_group(base, variant.scale, variant.tiled, group, groups, spare, scales)
 
     factors, s = pointer(one, np.float32), pointer(scales, np.float32)
     factors[0] = (
@@ -142,6 +128,6 @@ def expand(at: Addresses, sizes: Sizes, variant: Variant, first: int, stop: int)
             r, column = (step // runs, step % runs * RUN) if direct else (step % rows, step // rows * RUN)
             count, corner = min(RUN, sizes.columns - column), out + column * sizes.out_column_step * size
             target = corner + r * sizes.out_row_step * size if direct else band + r * RUN_BYTES
-            expand_run(at, sizes, variant, matrix, top + r, column, count, target)
+            _expand_run(at, sizes, variant, matrix, top + r, column, count, target)
             if not direct and r == rows - 1:
                 _scatter(band, rows, count, size, corner, sizes.out_row_step, sizes.out_column_step)

@@ -8,7 +8,7 @@ import torch
 
 from bitpress._core.checks import FLOATS
 from bitpress._core.threads import map_ahead
-from bitpress.quant.format import Format
+from bitpress.quant.format import Format, nibbles
 from bitpress.quant.lz4.blocks import MAX_BLOCK_BYTES
 from bitpress.quant.tensor import QuantizedTensor
 
@@ -66,9 +66,9 @@ def _flat_codes(q: QuantizedTensor) -> torch.Tensor:
     rows, columns = q.shape[-2:]
     codes = q.codes[..., :rows, : q.format.row_bytes(columns)]
     if q.format.bits == 4 and columns % 2:
-        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., :columns].flatten()
-        nibbles = torch.nn.functional.pad(nibbles, (0, len(nibbles) % 2))
-        return nibbles[::2] | nibbles[1::2] << 4
+        flat = nibbles(codes)[..., :columns].flatten()
+        flat = torch.nn.functional.pad(flat, (0, len(flat) % 2))
+        return flat[::2] | flat[1::2] << 4
     return (codes ^ 128 if q.format.element == "uint8" else codes).flatten().contiguous()
 
 

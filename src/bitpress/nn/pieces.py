@@ -1,0 +1,109 @@
+"""A model's matrix as pieces whose rows follow one another, each quantized or compressed in its own way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+
+from bitpress._core.graphs import needs_operator
+from bitpress.lossless.ops import compress
+from bitpress.matmul import ops, weights
+from bitpress.quant.encode.ops import PRESETS, quantize
+from bitpress.quant.format import nibbles
+from bitpress.quant.tensor import QuantizedTensor
+
+FORMATS = ("lossless", *PRESETS)
+
+
+class Piece:
+    """A weight in its flat form. Its column j is the matrix's `order[j]`, if there is an order."""
+
+    def __init__(self, tensors: weights.Tensors, numbers: Sequence[int]) -> None:
+        *self.parts, self.order = tensors
+        self.numbers = tuple(numbers)
+
+    @classmethod
+    def of(cls, weight: weights.Weight, order: torch.Tensor | None = None) -> "Piece":
+        parts, numbers = weights.flatten(weight)
+        return cls([*parts, order], numbers)
+
+    @property
+    def tensors(self) -> list[torch.Tensor | None]:
+        return [*self.parts, self.order]
+
+    @cached_property
+    def weight(self) -> weights.Weight:
+        return weights.unflatten(self.parts, self.numbers)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Piece":
+        return Piece([None if part is None else change(part) for part in self.tensors], self.numbers)
+
+    def in_order(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.order is None else torch.empty_like(rows).index_copy_(1, self.order, rows)
+
+
+Matrix = tuple[Piece, ...]
+
+
+def check_format(format: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {list(FORMATS)}, got {format!r}")
+
+
+def shrink(matrix: torch.Tensor, format: str) -> Piece:
+    return Piece.of(compress(matrix) if format == "lossless" else quantize(matrix, format))
+
+
+def transposed(q: QuantizedTensor) -> QuantizedTensor:
+    format = replace(q.format, transposed=not q.format.transposed)
+    shape = torch.Size((*q.shape[:-2], q.shape[-1], q.shape[-2]))
+    return q._of(q._layout._replace(format=format, shape=shape), q._parts())
+
+
+def repack(q: QuantizedTensor) -> Piece:
+    """Sorts scattered groups of columns into runs, as the fused kernel needs them. No value changes."""
+    format, (rows, columns) = q.format, q.shape
+    if q.group_index is None or format.transposed or format.high_first or not format.block[1]:
+        return Piece.of(q)
+    groups, order = q.group_index.sort(stable=True)
+    if (groups != torch.arange(columns, device=q.device) // format.block[1]).any():
+        return Piece.of(q)
+    if format.bits == 4:
+        codes = nibbles(q.codes[:rows])[:, torch.nn.functional.pad(order, (0, columns % 2))]
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    else:
+        codes = q.codes[:rows, order]
+    factors = None if q.column_scales is None else q.column_scales[order]
+    others = {"zero_points": q.zero_points, "global_scale": q.global_scale, "column_scales": factors}
+    return Piece.of(QuantizedTensor(format, codes, q.scales, shape=q.shape, **others), order)  # type: ignore[arg-type]
+
+
+def _joined(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def expand(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    return _joined([piece.in_order(ops.expand_op(piece.parts, piece.numbers, dtype)) for piece in matrix], 0)
+
+
+def take_rows(matrix: Matrix, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if len(matrix) > 1:
+        return expand(matrix, dtype).index_select(0, index)
+    return matrix[0].in_order(ops.rows_op(index, matrix[0].parts, matrix[0].numbers, dtype))
+
+
+def multiply(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, plain: bool) -> torch.Tensor:
+    """`plain` says that the tensors hold memory and need no gradient, which spares the dispatcher."""
+    if len(matrix) > 1:
+        ends = accumulate(piece.numbers[-2] for piece in matrix[:-1])
+        biases = [None] * len(matrix) if bias is None else bias.tensor_split(list(ends))
+        return torch.cat(
+            [multiply(x, (piece,), b, plain) for piece, b in zip(matrix, biases, strict=True)], -1
+        )
+    piece = matrix[0]
+    x = x if piece.order is None else x.index_select(-1, piece.order)
+    if plain and not needs_operator():
+        return ops.multiply(x, piece.weight, bias)
+    return ops.linear_op(x, bias, piece.parts, piece.numbers)  # type: ignore[no-any-return]
