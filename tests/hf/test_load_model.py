@@ -154,7 +154,7 @@ def test_the_experts_of_gpt_oss(place, tmp_path, monkeypatch):
     assert_weights(model, dense)
     assert model.model.layers[0].mlp.experts.down_proj.nbytes == 4 * 128 * 64 * 17 // 32
     assert_logits(model, dense)
-    monkeypatch.setattr("bitpress.matmul.ops.expand", None)
+    monkeypatch.setattr(bp.quant.QuantizedTensor, "dequantize", None)
     assert model(IDS[:1].to(place)).logits.isfinite().all()
 
 

@@ -30,4 +30,5 @@ def assert_product(got, x, w, bias=None):
     spread = torch.nn.functional.linear(x.double().square(), w.double().square()).sqrt()
     assert (got.dtype, got.shape, got.device) == (x.dtype, exact.shape, x.device)
     step = max(torch.finfo(x.dtype).eps, 1e-5)
-    assert ((got.double() - exact).abs() <= step * (exact.abs() + 2.5 * spread) + 1e-6).all()
+    error = (got.double() - exact).abs() / (step * (exact.abs() + 2.5 * spread) + 1e-6)
+    assert (error <= 1).all(), f"{error.max()} times the bound at {(error > 1).nonzero()[:4]} of {got.shape}"

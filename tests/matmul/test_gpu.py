@@ -20,7 +20,8 @@ def real_sized(format, shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     "shape", [(8192, 8192), (4096, 14336), (50257, 768), (1000, 11008), (3001, 4128)], ids=str
 )
-def test_layers_of_real_sizes(format, shape):
+def test_layers_of_real_sizes(format, shape, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     weight, dense = real_sized(format, shape)
     bias = torch.randn(shape[0], device="cuda").bfloat16()
     for count in (1, 13, 31, 70, 700):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import kinds
-from bitpress._core.device import Words, funnel_left
+from bitpress._core.device import Words, funnel_left, pick_bytes
 
 # A sum with this is rounded to a whole number, which lies in its low bits.
 WHOLE, WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
@@ -142,6 +142,18 @@ def unpack(words: Words, COUNT: tl.constexpr, KIND: tl.constexpr) -> Words:
     values: Words = ()
     for at in tl.static_range(0, COUNT * (KIND % kinds.WIDTHS), KIND % kinds.WIDTHS):
         values += (to_float(words[at // 32], at % 32, KIND),)
+    return values
+
+
+@triton.jit
+def unpack_bytes(words: Words, zero: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    """`unpack` of 8-bit integers less a whole number, in two steps for each."""
+    values: Words = ()
+    OFFSET: tl.constexpr = 128 if KIND == kinds.INT8 else 0
+    power = tl.full(words[0].shape, 150 << 23, tl.uint32)
+    for k in tl.static_range(4 * len(words)):
+        word = words[k // 4] ^ 0x80808080 if KIND == kinds.INT8 else words[k // 4]
+        values += (as_float(pick_bytes(word, power, 0x7440 + k % 4, ARCH)) - (zero + (2.0**23 + OFFSET)),)
     return values
 
 

@@ -57,20 +57,24 @@ def uint4_pair(
     return pair
 
 
+@triton.constexpr_function
+def e2m1_factor(kind: int) -> float:
+    return 2.0**126 if kind == kinds.BF16 else 2.0**14
+
+
 @triton.jit
-def e2m1_pair(word: tl.tensor, NIBBLE: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """The exact values of nibbles NIBBLE and NIBBLE + 4."""
-    if ARCH > 0:  # as in `to_float`, the fields move under those of KIND, and a product mends the bias
-        AT: tl.constexpr = NIBBLE % 2 * 4
-        codes = (word >> (NIBBLE // 2 * 8)) & (0x000F000F << AT)
-        if KIND == kinds.BF16:
-            pair = multiply(codes * (0x1040 >> AT) & 0x81C081C0, 0x7E807E80, KIND, ARCH)
-        else:
-            pair = multiply((codes << (12 - AT) | codes << (9 - AT)) & 0x8E008E00, 0x74007400, KIND, ARCH)
+def e2m1_pair(
+    word: tl.tensor, NIBBLE: tl.constexpr, WHOLE: tl.constexpr, KIND: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """The exact values of nibbles NIBBLE and NIBBLE + 4; unless WHOLE, divided by `e2m1_factor`."""
+    # As in `to_float`, the fields move under those of KIND, and a product mends the bias.
+    AT: tl.constexpr = NIBBLE % 2 * 4
+    codes = (word >> (NIBBLE // 2 * 8)) & (0x000F000F << AT)
+    if KIND == kinds.BF16:
+        pair = codes * (0x1040 >> AT) & 0x81C081C0
     else:
-        values = to_float(word, 4 * NIBBLE, kinds.E2M1), to_float(word, 4 * NIBBLE + 16, kinds.E2M1)
-        pair = pack(values, KIND, ARCH)[0]
-    return pair
+        pair = (codes << (12 - AT) | codes << (9 - AT)) & 0x8E008E00
+    return multiply(pair, 0x7E807E80 if KIND == kinds.BF16 else 0x74007400, KIND, ARCH) if WHOLE else pair
 
 
 @triton.jit

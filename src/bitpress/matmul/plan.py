@@ -47,12 +47,12 @@ def for_quantized(
     exact = scale in (kinds.E4M3, kinds.E8M0) if element == kinds.E2M1 else scale == kind
     paired = format.bits == 4 and exact
     x_rows = 8 if count <= 8 else 16 if count <= 16 else 32
-    x_rows, tiles, warps, ahead = TUNE.get("q", (x_rows, 1, 4, 2))
+    x_rows, tiles, warps, ahead, early, regs = TUNE.get("q", (x_rows, 2 if rows >= 16 else 1, 4, 2, 1, 128))
     batches = -(-count // x_rows)
     constants = (
         *(element, scale, kind, *format.block, format.high_first, format.tiled_scales),
         *(layout.global_scales > 0, format.global_divides, layout.has_zero_points),
-        *(paired, unit // gcd(unit, format.block[1]), aligned, ahead, x_rows, tiles, warps),
+        *(paired, unit // gcd(unit, format.block[1]), aligned, ahead, early, regs, x_rows, tiles, warps),
     )
     numbers = layout.stored[1], format.grid(rows, columns)[1]
     return Launch(

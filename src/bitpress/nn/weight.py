@@ -119,6 +119,9 @@ class SmallWeight(torch.Tensor):
                 if func is functional.linear and not kwargs and (out := _linear(*args)) is not None:
                     return out
                 _refuse_setters(func, args, kwargs or {})
+                if torch.is_grad_enabled() and (func in _PRODUCTS or func in (torch.addmm, torch.bmm)):
+                    # A parameter cannot move to another device while an autograd graph holds it.
+                    args = [x._view() if isinstance(x, SmallWeight) else x for x in args]
             if func in _PRODUCTS and not kwargs and (out := _as_one_matrix(func, *args)) is not None:
                 return out
             return func(*args, **(kwargs or {}))

@@ -13,7 +13,7 @@ import triton.language as tl
 from bitpress._core import kinds, pairs
 from bitpress._core.access import load, load_words, prefetch
 from bitpress._core.device import Words, let_next_start, pick_bytes, wait_for_previous
-from bitpress._core.elements import pack, to_float, unpack, unpack_e4m3
+from bitpress._core.elements import pack, to_float, unpack, unpack_bytes, unpack_e4m3
 from bitpress._core.launch import Kernel
 from bitpress.matmul import job
 from bitpress.matmul.kernels import sums
@@ -56,6 +56,12 @@ def _in_pair_order(x: Words, HIGH_FIRST: tl.constexpr, ARCH: tl.constexpr) -> Wo
     return out
 
 
+@triton.constexpr_function
+def _lift(kind: int) -> float:
+    """As much of an E2M1 pair's missing factor as fits in any E4M3 scale. The sums take the rest."""
+    return 2.0**118 if kind == kinds.BF16 else 2.0**7
+
+
 @triton.jit
 def _decode_octet(
     words: Words,
@@ -74,10 +80,11 @@ def _decode_octet(
     value = unpack_e4m3(scale[:1], ARCH)[0] if SCALE == kinds.E4M3 else to_float(scale[0], 0, SCALE)
     out: Words = ()
     if PAIRED:
+        value *= _lift(KIND) if SCALE == kinds.E4M3 else 1.0
         both = scale[0] * 0x10001 if SCALE == KIND else pairs.twice(value, KIND, ARCH)
         for k in tl.static_range(4):
             if ELEMENT == kinds.E2M1:
-                pair = pairs.e2m1_pair(words[OCTET], k, KIND, ARCH)
+                pair = pairs.e2m1_pair(words[OCTET], k, SCALE != kinds.E4M3, KIND, ARCH)
             else:
                 pair = pairs.uint4_pair(words[OCTET], k, scale[1] if len(scale) > 1 else None, KIND, ARCH)
             out += (pairs.multiply(pair, both, KIND, ARCH),)
@@ -85,9 +92,13 @@ def _decode_octet(
         MIDDLE: tl.constexpr = 1 << (BITS - 1) if ELEMENT == kinds.UINT4 or ELEMENT == kinds.UINT8 else 0
         zero = to_float(scale[1], 0, kinds.UINT8 if MIDDLE else kinds.INT8) if len(scale) > 1 else MIDDLE
         own = (words[OCTET],) if BITS == 4 else (words[2 * OCTET], words[2 * OCTET + 1])
-        codes = unpack_e4m3(own, ARCH) if ELEMENT == kinds.E4M3 else unpack(own, 8, ELEMENT)
+        if ELEMENT == kinds.INT8 or ELEMENT == kinds.UINT8:
+            codes = unpack_bytes(own, zero, ELEMENT, ARCH)
+        else:
+            codes = unpack_e4m3(own, ARCH) if ELEMENT == kinds.E4M3 else unpack(own, 8, ELEMENT)
         for k in tl.static_range(8):
-            out += ((codes[k ^ HIGH_FIRST] - zero) * (value * factor),)
+            code = codes[k ^ HIGH_FIRST]
+            out += ((code - zero if ELEMENT == kinds.UINT4 else code) * (value * factor),)
         out = pack(out, KIND, ARCH)
     return out
 
@@ -130,6 +141,31 @@ def _load_scales(
 
 
 @triton.jit
+def _load_step(
+    weight: Words, origin: Words, byte: tl.tensor, STORED: tl.constexpr, SHAPE: tl.constexpr, ARCH: tl.constexpr
+) -> Words:
+    """A lane's codes at `byte` of each tile, their scales, and x for each octet and eight rows.
+
+    Lanes past the end read its last codes again, and zeros for x.
+    """
+    codes, row, length, columns, x, x_step, x_rows_left = origin
+    OCTETS: tl.constexpr = SHAPE[0]
+    ALIGNED: tl.constexpr = SHAPE[2]
+    X_GROUPS: tl.constexpr = SHAPE[4]
+    inside = tl.minimum(byte, (length - 1) & -16)
+    words, inputs, address = (), (), codes + inside
+    for _k in tl.static_range(SHAPE[3]):
+        words += (_load_16(address, length - inside, None, 16 if ALIGNED else 1, ARCH),)
+        address += 8 * weight[5]
+    found = _load_scales(weight, row, inside * (OCTETS // 2), columns, STORED[0], STORED[1], STORED[2], STORED[3], STORED[4], SHAPE[1], 8 * OCTETS // SHAPE[1], ALIGNED, SHAPE[3], ARCH)
+    for k in tl.static_range(OCTETS * X_GROUPS):
+        at, x_row = byte * OCTETS + k // X_GROUPS * 16, k % X_GROUPS * 8
+        source = x + x_row * 2 * x_step + at
+        inputs += (_load_16(source, 2 * columns - at, x_row < x_rows_left, 16 if ALIGNED else 2, ARCH),)
+    return words, found, inputs
+
+
+@triton.jit
 def quantized_kernel(
     addresses: Words,
     sizes: Words,
@@ -148,6 +184,8 @@ def quantized_kernel(
     GROUPS: tl.constexpr,
     ALIGNED: tl.constexpr,
     AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
+    REGISTERS: tl.constexpr,
     X_ROWS: tl.constexpr,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
@@ -196,51 +234,24 @@ def quantized_kernel(
     if HAS_GLOBAL:
         factor = read_global_scale(global_scale, 0, global_bits)
         factor = tl.div_rn(1.0, factor) if DIVIDES else factor
-    codes += row.to(tl.int64) * code_row_step
-    x = addresses[0] + (first_x + quad) * x_step * 2
+    x = addresses[0] + (first_x + quad) * x_step * 2, x_step, count.to(tl.int32) - first_x - quad
+    origin = (codes + row.to(tl.int64) * code_row_step, row, length, columns) + x
+    STORED: tl.constexpr = SCALE, BLOCK_ROWS, BLOCK_COLUMNS, TILED, HAS_ZERO_POINTS
+    SHAPE: tl.constexpr = OCTETS, GROUPS, ALIGNED, TILES, X_GROUPS
     totals: Words = ()  # for each two tiles and eight rows of x
     for t in tl.static_range(0, TILES, 2):
         for _k in tl.static_range(X_GROUPS):
             totals += (sums.zeros(lane, 8 * min(TILES - t, 2)),)
 
+    if EARLY:
+        early = _load_step(weight, origin, own_byte, STORED, SHAPE, ARCH)
     for start in tl.range(0, length, STEP, num_stages=1):
-        # Lanes past the end read its last codes again, and zeros for x.
-        byte = tl.minimum(start + own_byte, (length - 1) & -16)
-        words, address = (), codes + byte
-        for _k in tl.static_range(TILES):
-            words += (_load_16(address, length - byte, None, 16 if ALIGNED else 1, ARCH),)
-            address += 8 * code_row_step
-        found = _load_scales(
-            weight,
-            row,
-            byte * (8 // BITS),
-            columns,
-            SCALE,
-            BLOCK_ROWS,
-            BLOCK_COLUMNS,
-            TILED,
-            HAS_ZERO_POINTS,
-            GROUPS,
-            8 * OCTETS // GROUPS,
-            ALIGNED,
-            TILES,
-            ARCH,
-        )
-        inputs: Words = ()
-        for k in tl.static_range(OCTETS * X_GROUPS):
-            x_byte, wanted = (
-                (start + own_byte) * (16 // BITS) + k // X_GROUPS * 16,
-                first_x + quad + k % X_GROUPS * 8 < count,
-            )
-            inputs += (
-                _load_16(
-                    x + k % X_GROUPS * 16 * x_step + x_byte,
-                    2 * columns - x_byte,
-                    wanted,
-                    16 if ALIGNED else 2,
-                    ARCH,
-                ),
-            )
+        if EARLY:
+            words, found, inputs = early
+            if start + STEP < length:  # the branch also keeps the compiler from delaying these loads
+                early = _load_step(weight, origin, start + STEP + own_byte, STORED, SHAPE, ARCH)
+        else:
+            words, found, inputs = _load_step(weight, origin, start + own_byte, STORED, SHAPE, ARCH)
         if AHEAD > 0:
             prefetch(lines + (start + AHEAD * STEP), start + AHEAD * STEP < line_end, ARCH)
 
@@ -264,6 +275,8 @@ def quantized_kernel(
         for k in tl.static_range(X_GROUPS):
             total += totals[t // 2 * X_GROUPS + k][2:] if t % 2 else totals[t // 2 * X_GROUPS + k][:2]
         sums.put(room + t * SLOT, total, lane >= 0, ARCH)
+    if PAIRED and SCALE == kinds.E4M3:
+        factor *= pairs.e2m1_factor(KIND) / _lift(KIND)
     places = first_x, first, own, 1, 1
     sums.finish(
         addresses, sizes, room, TILES, places, factor if PAIRED else 1.0, KIND, True, X_ROWS, WARPS, ARCH
@@ -274,6 +287,6 @@ KERNEL = Kernel(
     quantized_kernel,
     lambda constants: 32 * constants[-1],
     overlaps=True,
-    registers=lambda constants: 128 if constants[-3] * constants[-2] <= 128 and constants[-3] < 32 else 255,
+    registers=lambda constants: constants[-4],
     shared=lambda constants: constants[-2] * job.slot_bytes(constants[-3], constants[-1]),
 )
