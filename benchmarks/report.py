@@ -186,6 +186,58 @@ def tiling_table(rows):
     )
 
 
+def linear_table(rows):
+    ways = ["expanded", "dense", "gemlite", "torch"]
+    lines = [
+        [
+            *(row["format"], "{} x {}".format(*row["shape"]), row["method"], f"{row['count']:,}"),
+            *(number_text(row["linear"]), f"{row['of_copy']:.0%}"),
+            *(number_text(row[way]) if way in row else "" for way in ways),
+        ]
+        for row in rows
+    ]
+    head = [
+        "format",
+        "weight",
+        "timer",
+        "rows",
+        "`linear`",
+        "of copy",
+        "expanded",
+        "dense",
+        "GemLite",
+        "torch",
+    ]
+    return markdown(head, lines, 7)
+
+
+def model_tables(rows):
+    def table(work, head, cells):
+        lines = [[row["format"], *cells(row)] for row in rows if row["work"] == work]
+        return markdown(["format", *head], lines, len(head))
+
+    def numbers(*names):
+        return lambda row: [number_text(row[name]) for name in names]
+
+    def perplexities(row):
+        pairs = [row.get(way) for way in ("all", "layers")]
+        return [
+            cell for pair in pairs for cell in ([f"{pair[0]:.0f}", f"{pair[1]:.2f}"] if pair else ["", ""])
+        ]
+
+    return {
+        "decode_table": table(
+            "decode",
+            ["weights, MiB", "graph", "graph, fused norms", "eager"],
+            numbers("mib", "plain", "fused", "eager"),
+        ),
+        "load_table": table("load", ["final", "peak", "largest tensor"], numbers("mib", "peak", "largest")),
+        "perplexity_table": table(
+            "perplexity", ["MiB", "perplexity", "layers only, MiB", "perplexity"], perplexities
+        ),
+    }
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -220,6 +272,10 @@ def page():
         attention_table=attention_table(kv_gpu["rows"] + kv_cpu["rows"]),
         tiling_gpu=setup(load("tiling-cuda")),
         tiling_table=tiling_table(load("tiling-cuda")["rows"]),
+        linear_gpu=setup(load("linear-cuda")),
+        linear_cpu=setup(load("linear-cpu")),
+        linear_table=linear_table(load("linear-cuda")["rows"] + load("linear-cpu")["rows"]),
+        **model_tables(load("models-cuda")["rows"] + load("models-cpu")["rows"]),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

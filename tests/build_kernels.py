@@ -139,6 +139,36 @@ def tiling(arch):
     return {(kernel, constants): (kernel, given, constants) for kernel, given, constants in launched}.values()
 
 
+def matmul(arch):
+    """Each shape of program, on the formats in turn, and the lossless kernel's forms."""
+    import torch
+
+    import bitpress as bp
+    from bitpress.lossless.rows import decompress_rows
+    from bitpress.matmul import fused, plan
+    from tests.matmul.cases import SHAPES
+    from tests.quant.cases import random_tensor
+
+    def x(count, columns, dtype=torch.bfloat16):
+        return torch.ones(count, columns, dtype=dtype)
+
+    stored = {columns: bp.compress(x(128, columns)) for columns in (4096, 96)}
+    launched = _record_launches()
+    _pretend(arch)
+    decompress_rows(stored[96], torch.tensor([0]))
+    bp.linear(x(16, 4096), stored[4096])
+    bp.linear(x(1, 96), stored[96])
+    kinds = ["nvfp4", "int4", "fp8-block", "mxfp4", "int8"]
+    for number, shape in enumerate(SHAPES if arch == "sm_90" else SHAPES[::5]):
+        fused._prepare.cache_clear()
+        plan.choose_shape, kind = lambda *_, shape=shape: shape, kinds[number % len(kinds)]
+        bp.linear(
+            x(1, 256, torch.float16 if "int" in kind else torch.bfloat16),
+            random_tensor(kind, (128, 256), "cpu"),
+        )
+    return launched
+
+
 def _pretend(arch):
     from bitpress._core import backend
 

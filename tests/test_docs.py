@@ -22,6 +22,8 @@ def test_the_benchmark_page_shows_the_saved_results():
         "docs/checkpoints",
         "docs/quantization",
         "docs/quantized-checkpoints",
+        "docs/linear",
+        "docs/models",
         "docs/topk",
         "docs/kv",
         "docs/kv-ops",

@@ -6,11 +6,11 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize("family", ["fast", "dense", "quant", "select", "kv", "tiling"])
+@pytest.mark.parametrize("family", ["fast", "dense", "quant", "select", "kv", "tiling", "matmul"])
 def test_kernels_compile_without_spills(family, arch):
     lines = run_python(
         "import sys, tests.build_kernels as b; b.main(*sys.argv[1:])", family, arch
     ).splitlines()
     assert lines
-    allowed = 32 if family == "kv" else 0  # bytes; its register caps trade a few for another program at once
+    allowed = {"kv": 32, "matmul": 64}.get(family, 0)  # bytes; register caps trade a few for another program
     assert [line for line in lines if int(line.split()[0]) > allowed] == []

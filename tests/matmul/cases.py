@@ -3,10 +3,14 @@
 import torch
 
 import bitpress as bp
+from bitpress.matmul import plan
 from tests.quant import spec
 from tests.quant.cases import random_tensor
 
 FORMATS = ["lossless", "nvfp4", "mxfp4", "fp8", "int8", "int4"]
+SHAPES = list(
+    dict.fromkeys([*(shape for ladder in plan._LADDERS.values() for _, shape in ladder), *plan._WAVES])
+)
 
 
 def shrink(w, format):

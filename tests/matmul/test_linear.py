@@ -5,18 +5,21 @@ from hypothesis import strategies as st
 
 import bitpress as bp
 from bitpress.lossless.rows import decompress_rows
-from bitpress.matmul import fused, ops, weights
+from bitpress.matmul import fused, ops, plan, weights
 from tests.conftest import HAS_GPU
 from tests.helpers import FLOATS, assert_same
 from tests.lossless.cases import VALUES
-from tests.matmul.cases import FORMATS, assert_product, shrink, small_and_dense
+from tests.matmul.cases import FORMATS, SHAPES, assert_product, shrink, small_and_dense
 from tests.quant.cases import KINDS
 
 HALVES = FLOATS[:2]
 
 
 @pytest.fixture(autouse=True)
-def fresh_plans():
+def fuse_whenever_possible(monkeypatch):
+    monkeypatch.setattr(plan, "expanding_time", lambda _: float("inf"))
+    fused._prepare.cache_clear()
+    yield
     fused._prepare.cache_clear()
 
 
@@ -27,9 +30,20 @@ def inputs(count, shape, dtype, device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_quantized_weight(kind, device):
     number = list(KINDS).index(kind)
-    for shape, count, dtype in [((21, 640), 3, HALVES[number % 2]), ((5, 101), 18, HALVES[~number % 2])]:
+    for shape, count, dtype in [((21, 640), 3, HALVES[number % 2]), ((5, 101), 11, HALVES[~number % 2])]:
         weight, dense = small_and_dense(kind, shape, dtype, device)
         x, bias = inputs(count, shape, dtype, device)
+        assert_product(bp.linear(x, weight, bias), x, dense, bias)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(str(int(n)) for n in shape))
+def test_each_shape_of_program(shape, triton_device, monkeypatch):
+    monkeypatch.setattr(plan, "choose_shape", lambda *_: shape)
+    kinds = ["flashinfer", "int8", "int4"]
+    for kind in kinds if HAS_GPU else [kinds[SHAPES.index(shape) % 3]]:
+        size = (shape.height + 3, (128 if kind != "int8" else 64) * shape.parts * (3 if HAS_GPU else 1) + 96)
+        weight, dense = small_and_dense(kind, size, torch.float16, triton_device)
+        x, bias = inputs(shape.x_rows + (3 if HAS_GPU else -3), size, torch.float16, triton_device)
         assert_product(bp.linear(x, weight, bias), x, dense, bias)
 
 
@@ -51,6 +65,7 @@ def test_unit_vectors_read_the_weights_back(format, dtype, device):
     [
         ((16, 4096), 3, HALVES[0]),
         ((30, 1536), 11, HALVES[1]),
+        ((5, 9728), 9, HALVES[0]),
         ((70, 96), 18, HALVES[0]),
         ((50, 101), 2, HALVES[0]),
     ],

@@ -132,6 +132,24 @@ def load_over(address: tl.tensor, inside: tl.tensor, words: Words, ARCH: tl.cons
 
 
 @triton.jit
+def load_ragged(
+    address: tl.tensor, left: tl.tensor, wanted: tl.tensor, UNIT: tl.constexpr, ARCH: tl.constexpr
+) -> Words:
+    """16 bytes, UNIT at a time, with zeros after the first `left`. `wanted` may be None if some are left."""
+    if UNIT == 16:
+        words = load_words(address, None if wanted is None else wanted & (left > 0), 4, ARCH)
+    else:
+        words = ()
+        for first in tl.static_range(0, 16, 4):
+            word = tl.zeros(left.shape, tl.uint32)
+            for k in tl.static_range(first, first + 4, UNIT):
+                inside = left > k if wanted is None else wanted & (left > k)
+                word |= load(address + k, inside, UNIT, ARCH) << (k % 4 * 8)
+            words += (word,)
+    return words
+
+
+@triton.jit
 def store_words(address: tl.tensor, words: Words, inside: tl.tensor, ARCH: tl.constexpr) -> None:
     if len(words) == 8:
         store_words(address, words[:4], inside, ARCH)

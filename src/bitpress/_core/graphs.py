@@ -24,7 +24,7 @@ def register(
     capturable: bool = True,
     fake: Callable[..., Any] = lambda *_, **__: None,
 ) -> Any:
-    """Defines an operator. It fills some of its arguments or, with `fake`, returns a tensor like that one's."""
+    """Defines an operator that fills some of its arguments or returns a tensor like that of `fake`."""
     name = _library.define(schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"bitpress::{name}", fake, lib=_library)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import access
-from bitpress._core.device import pointer
+from bitpress._core.device import Words, pointer
 
 
 @triton.jit
@@ -158,6 +158,38 @@ def fetch(
         access.store_words(address, access.load_words(source, wanted, 4, ARCH), wanted, ARCH)
     else:
         access.store(address, access.load(source, wanted, 4, ARCH), wanted, 4, ARCH)
+
+
+@triton.jit
+def fetch_or_clear(address: tl.tensor, source: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
+    """A `fetch` of 16 bytes that writes zeros where it is not wanted."""
+    if ARCH > 0:
+        tl.inline_asm_elementwise(
+            "cp.async.cg.shared.global [$1], [$2], 16, $3;",
+            "=r,r,l,b",
+            [address, source, wanted == 0],
+            tl.int32,
+            False,
+            1,
+        )
+    else:
+        access.store_words(address, access.load_words(source, wanted, 4, ARCH), address == address, ARCH)
+
+
+@triton.jit
+def read_16(address: tl.tensor, ARCH: tl.constexpr) -> Words:
+    if ARCH > 0:
+        words = tl.inline_asm_elementwise(
+            "ld.shared.v4.u32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,r",
+            [address],
+            (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+            False,
+            1,
+        )
+    else:
+        words = access.load_words(address, None, 4, ARCH)
+    return words
 
 
 @triton.jit

@@ -103,7 +103,7 @@ def _pending_state(checkpoint: Checkpoint) -> dict[str, Pending]:
     usual = next(
         (dtype for dtype in plain.values() if dtype.is_floating_point and dtype.itemsize > 1), torch.bfloat16
     )
-    found = {
+    found: dict[str, tuple[torch.Size, torch.dtype, Any]] = {
         name: (checkpoint.get_shape(name), plain.get(name, usual), partial(checkpoint.__getitem__, name))
         for name in checkpoint
     }

@@ -35,9 +35,8 @@ class Pending(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: torch.Tensor, *_: Any) -> "Pending":
-        return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device="cpu"
-        )  # type: ignore[no-any-return]
+        make: Callable[..., Pending] = torch.Tensor._make_wrapper_subclass
+        return make(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
 
     def __init__(
         self, like: torch.Tensor, func: Any, args: Any = (), kwargs: Any = None, place: int | None = None

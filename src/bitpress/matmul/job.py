@@ -1,11 +1,11 @@
 """What the host and the fused kernels agree on.
 
 Both kernels take `(x, out, bias, scratch)` first, then `(rows of x, their step, rows of the weight, columns,
-the step of out's rows, batches)`. A batch is X_ROWS rows of x. Scratch stands in for shared memory in Triton's
-interpreter, and is 0 on a GPU.
+the step of out's rows, batches)`. A batch is X_ROWS rows of x. Scratch stands in for shared memory in
+Triton's interpreter, and is 0 on a GPU.
 
-A tile is eight rows of the weight, one for each quad of a warp. A program's warps share out the columns, and
-each leaves its sums in a slot: for every eight rows of x, for every warp, 8 by 8 float32.
+A tile is eight rows of the weight, one for each quad of a warp. Warps share out a tile's columns, and each
+leaves its sums in the tile's slot: for every eight rows of x, for every warp, 8 by 8 float32.
 """
 
 PART = 256  # bytes of one warp's 8 by 8 sums

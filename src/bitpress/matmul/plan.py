@@ -1,4 +1,7 @@
-"""Chooses how the fused kernels share out a product, and whether they beat expanding. Tuned on an H100."""
+"""Chooses how the fused kernels share out a product, and whether they beat expanding.
+
+Times are in microseconds, as measured on an H100. Up to FEW rows of x are always fused.
+"""
 
 from math import gcd
 from typing import NamedTuple
@@ -16,7 +19,7 @@ from bitpress.matmul import job
 from bitpress.quant.expand.ops import Layout
 from bitpress.quant.format import ELEMENTS, SCALES
 
-TUNE = {}
+FEW, MOST = 16, 192
 
 
 class Launch(NamedTuple):
@@ -28,41 +31,119 @@ class Launch(NamedTuple):
     room: int  # bytes of shared memory
 
 
-def _runs_on(machine: Hardware, dtype: torch.dtype) -> bool:
+class Shape(NamedTuple):
+    """A program of the kernel for quantized weights, which explains these."""
+
+    x_rows: int
+    tiles: int
+    parts: int
+    warps: int
+    early: bool = False
+    staged: bool = False
+    registers: int = 128
+
+    @property
+    def height(self) -> int:
+        return 8 * self.tiles * self.warps // self.parts
+
+    def programs(self, rows: int, count: int) -> int:
+        return -(-rows // self.height) * -(-count // self.x_rows)
+
+
+# For so many rows of x: the first shape that gives each processor so many programs. Tall programs read x
+# less often, and wide ones keep more loads in flight where rows are few.
+_LADDERS = {
+    2: [
+        (6, Shape(8, 2, 8, 8, registers=64)),
+        (1.4, Shape(8, 4, 8, 8, early=True)),
+        (1.4, Shape(8, 2, 16, 16, registers=64)),
+        (0, Shape(8, 2, 16, 16, early=True)),
+    ],
+    8: [
+        (3, Shape(8, 4, 4, 4, early=True)),
+        (1.4, Shape(8, 4, 8, 8, early=True)),
+        (0.7, Shape(8, 4, 16, 16, early=True)),
+        (0, Shape(8, 2, 16, 16, early=True)),
+    ],
+    FEW: [
+        (1.5, Shape(16, 4, 2, 8, early=True, staged=True)),
+        (1.5, Shape(16, 8, 4, 4, early=True, registers=255)),
+        (1.4, Shape(16, 4, 8, 8)),
+        (0.7, Shape(16, 4, 16, 16)),
+        (0, Shape(16, 2, 16, 16)),
+    ],
+}
+# For more rows: the programs that a processor runs at once, and their time for 1,024 columns of 4 bits.
+_WAVES = {
+    Shape(32, 4, 2, 8, early=True, staged=True): (2, 9.1),
+    Shape(32, 8, 4, 4, registers=255): (2, 5.3),
+    Shape(32, 8, 8, 8, registers=255): (1, 3.7),
+    Shape(32, 4, 8, 8, registers=255): (1, 1.9),
+    Shape(16, 4, 16, 16): (1, 1.25),
+    Shape(16, 2, 16, 16): (1, 0.9),
+}
+
+
+def expanding_time(weights: int) -> float:
+    """With the product that follows, at least."""
+    return 4 + 1.3e-6 * weights
+
+
+def _runs_on(machine: Hardware, dtype: torch.dtype, count: int) -> bool:
     """Without tensor cores, the kernels' portable branches are for Triton's interpreter alone."""
-    return dtype is not torch.float32 and (machine.capability > 0 or machine is INTERPRETER)
+    return count <= MOST and dtype is not torch.float32 and (machine.capability > 0 or machine is INTERPRETER)
+
+
+def choose_shape(rows: int, columns: int, count: int, effort: float, processors: int) -> Shape | None:
+    """`effort` is the time to decode a weight, where that of a 4-bit one in a pair is 1."""
+    if count <= FEW:
+        ladder = next(ladder for most, ladder in _LADDERS.items() if count <= most)
+        tall = (shape for each, shape in ladder if shape.programs(rows, count) >= each * processors)
+        return next((shape for shape in tall if shape.height <= rows), ladder[-1][1]._replace(tiles=1))
+    times: dict[Shape | None, float] = {None: expanding_time(rows * columns)}
+    for shape, (together, time) in _WAVES.items():
+        if shape.height <= rows:
+            waves = -(-shape.programs(rows, count) // (together * processors))
+            times[shape] = waves * (2 + time * effort * columns / 1024)
+    return min(times, key=times.__getitem__)
 
 
 def for_quantized(
     layout: Layout, aligned: bool, dtype: torch.dtype, count: int, machine: Hardware
 ) -> Launch | None:
     format, (rows, columns) = layout.format, layout.shape
-    if not _runs_on(machine, dtype) or layout.has_group_index or format.transposed or format.block[1] % 8:
-        return None
-    if count > TUNE.get("most", 128):
+    if (
+        not _runs_on(machine, dtype, count)
+        or layout.has_group_index
+        or format.transposed
+        or format.block[1] % 8
+    ):
         return None
     element, scale, kind = ELEMENTS[format.element], SCALES[layout.scale_dtype], FLOATS[dtype]
     unit = 128 // format.bits
+    groups = unit // gcd(unit, format.block[1])
     aligned = aligned and columns % unit == 0 and layout.stored[1] % 16 == 0
-    exact = scale in (kinds.E4M3, kinds.E8M0) if element == kinds.E2M1 else scale == kind
-    paired = format.bits == 4 and exact
-    x_rows = 8 if count <= 8 else 16 if count <= 16 else 32
-    x_rows, tiles, warps, ahead, early, regs = TUNE.get("q", (x_rows, 2 if rows >= 16 else 1, 4, 2, 1, 128))
-    batches = -(-count // x_rows)
+    paired = format.bits == 4 and (
+        scale in (kinds.E4M3, kinds.E8M0) if element == kinds.E2M1 else scale == kind
+    )
+    if aligned:
+        effort = 1 if paired else 1.2 if format.bits == 8 else 1.6
+        effort += 0.2 * (element == kinds.E2M1 or layout.has_zero_points)
+        shape = choose_shape(rows, columns, count, effort, machine.processors)
+    else:
+        shape = Shape(8 if count <= 8 else 16, 1, 8, 8) if count <= FEW else None
+    if shape is None:
+        return None
+    stages = 2 * shape.x_rows * shape.parts * 1024 // format.bits
+    room = max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stages * shape.staged)
     constants = (
         *(element, scale, kind, *format.block, format.high_first, format.tiled_scales),
         *(layout.global_scales > 0, format.global_divides, layout.has_zero_points),
-        *(paired, unit // gcd(unit, format.block[1]), aligned, ahead, early, regs, x_rows, tiles, warps),
+        *(paired, groups, aligned, room, *shape),
     )
+    sizes = count, columns, rows, columns, rows, -(-count // shape.x_rows)
     numbers = layout.stored[1], format.grid(rows, columns)[1]
-    return Launch(
-        "quantized",
-        -(-rows // (8 * tiles)) * batches,
-        (count, columns, rows, columns, rows, batches),
-        numbers,
-        tuple(map(int, constants)),
-        tiles * job.slot_bytes(x_rows, warps),
-    )
+    return Launch("quantized", shape.programs(rows, count), sizes, numbers, tuple(map(int, constants)), room)
 
 
 def for_lossless(
@@ -70,47 +151,31 @@ def for_lossless(
 ) -> Launch | None:
     blocks, columns = shape.numel() // BLOCK, shape[1]
     rows, period, x_rows = blocks * BLOCK // columns, BLOCK // gcd(BLOCK, columns), 8 if count <= 8 else 16
-    if not _runs_on(machine, dtype) or (level, own) != ("fast", dtype) or columns % 32 or not rows:
+    if not _runs_on(machine, dtype, count) or (level, own) != ("fast", dtype) or columns % 32 or not rows:
         return None
-    if count > TUNE.get("most", 32):
-        return None
-    room, slot, batches = (
-        (machine.shared_bytes or 227 << 10) - 1024 - job.PATCHES,
-        job.slot_bytes(x_rows, job.WARPS),
-        -(-count // x_rows),
-    )
+    room = (machine.shared_bytes or 227 << 10) - 1024 - job.PATCHES
+    slot, batches = job.slot_bytes(x_rows, job.WARPS), -(-count // x_rows)
     stages = 2 if room >= 2 * job.STAGE + 4 * slot else 1
     slots = (room - stages * job.STAGE) // slot
 
     def estimate(span: int, tiles: int) -> tuple[float, int, int, int]:
-        """The time, in steps of one tile."""
         programs = batches * (period // span) * -(-rows // (8 * tiles * period))
-        phases = span * columns / BLOCK + (span < period)
-        return (
-            -(-programs // machine.processors) * (1 + phases * (tiles + count / batches / 32)),
-            programs,
-            span,
-            tiles,
-        )
+        phases = -(-(span * columns + BLOCK - gcd(span * columns, BLOCK)) // BLOCK)
+        steps = 1 + phases * (tiles + 0.5 + min(count, x_rows) / 20)  # a phase first loads x
+        return 2.3 * steps * -(-programs // machine.processors), programs, span, tiles
 
     spans = [span for span in (1, 2, 4, 8) if span <= period]
-    _, programs, span, tiles = min(
+    time, programs, span, tiles = min(
         estimate(span, tiles) for span in spans for tiles in range(1, (slots - (period > 1)) // span + 1)
     )
-    if "l" in TUNE:
-        _, programs, span, tiles = estimate(*TUNE["l"])
-    constants = FLOATS[dtype], int(period == 1), TUNE.get("ahead", 3), x_rows, slots, stages
+    if count > FEW and time > 1.25 * expanding_time(shape.numel()):
+        return None
+    records = plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD
     return Launch(
         "lossless",
         programs,
         (count, columns, rows, columns, shape[0], batches),
-        (
-            plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD,
-            blocks - 1,
-            period,
-            span,
-            tiles,
-        ),
-        constants,
+        (records, blocks - 1, period, span, tiles),
+        (FLOATS[dtype], int(period == 1), x_rows, slots, stages),
         stages * job.STAGE + job.PATCHES + slots * slot,
     )

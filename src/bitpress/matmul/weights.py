@@ -40,7 +40,7 @@ def expand(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
 
 
 def take_rows(weight: Weight, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`expand(weight, dtype).index_select(0, index)`, with work for those rows alone where the format allows."""
+    """`expand(weight, dtype).index_select(0, index)`, for those rows alone where the format allows."""
     if isinstance(weight, Compressed):
         return decompress_rows(weight, index).to(dtype)
     format, (codes, scales, zero_points, *rest) = weight.format, weight._parts()

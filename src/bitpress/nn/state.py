@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Container
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -39,7 +39,8 @@ def install(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> N
 
 
 def _small_weights(module: torch.nn.Module, prefix: str) -> dict[str, SmallWeight]:
-    return {prefix + name: p for name, p in module._parameters.items() if isinstance(p, SmallWeight)}
+    held: dict[str, Any] = module._parameters
+    return {prefix + name: p for name, p in held.items() if isinstance(p, SmallWeight)}
 
 
 def _describe(piece: Piece) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -60,7 +61,7 @@ def _describe(piece: Piece) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
 
 def _flat(key: str, weight: SmallWeight) -> dict[str, torch.Tensor]:
     outline: list[list[Any]] = [[] for _ in weight.matrices]
-    flat = {}
+    flat: dict[str, torch.Tensor] = {}
     for m, matrix in enumerate(weight.matrices):
         for p, (facts, parts) in enumerate(map(_describe, matrix)):
             outline[m].append(facts)
@@ -79,7 +80,7 @@ def _save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -
             state.update(_flat(key, weight))
 
 
-def is_layout(value: object) -> bool:
+def _is_layout(value: object) -> TypeGuard[torch.Tensor]:
     return type(value) is torch.Tensor and value.dtype is torch.uint8 and value.dim() == 1
 
 
@@ -165,7 +166,7 @@ def _load(module: torch.nn.Module, state: dict[str, Any], prefix: str, *rest: An
     missing = rest[2]
     for key, weight in _small_weights(module, prefix).items():
         given, device = state.get(key), weight.device
-        if is_layout(given):
+        if _is_layout(given):
             layout = Layout(key, given)
             if absent := layout.missing(state):
                 missing += absent

@@ -43,13 +43,14 @@ class SmallWeight(torch.Tensor):
     def __new__(
         cls: Any, held: Sequence[Matrix] | torch.Tensor, traits: Traits, dtype: torch.dtype
     ) -> "SmallWeight":
+        first: Any = held
         if isinstance(held, torch.Tensor):
-            shape, strides, first = held.shape, held.stride(), held
+            shape, strides = tuple(held.shape), held.stride()
         else:
             rows, columns = sum(piece.numbers[-2] for piece in held[0]), held[0][0].numbers[-1]
-            order, first = slice(None, None, -1 if traits.turned else 1), held[0][0].parts[0]  # type: ignore[assignment]
-            shape = torch.Size((len(held),) * traits.stacked + (rows, columns)[order])
-            strides = (rows * columns,) * traits.stacked + (columns, 1)[order]
+            step, first = -1 if traits.turned else 1, held[0][0].parts[0]
+            shape = (len(held),) * traits.stacked + (rows, columns)[::step]
+            strides = (rows * columns,) * traits.stacked + (columns, 1)[::step]
         self: SmallWeight = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=dtype, device=first.device
         )
@@ -85,7 +86,8 @@ class SmallWeight(torch.Tensor):
         return sum(getattr(self, name).nbytes for name in self.__tensor_flatten__()[0])
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"SmallWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', nbytes={self.nbytes})"
+        facts = f"shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        return f"SmallWeight({facts}, nbytes={self.nbytes})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         names, context = self.__tensor_flatten__()
@@ -104,7 +106,7 @@ class SmallWeight(torch.Tensor):
                 dense[k] = pieces.expand(matrix, self.dtype) if k else first
         return dense.mT if self.traits.turned else dense
 
-    def _view(self, held: Sequence[Matrix] | torch.Tensor | None = None, **traits: bool) -> "SmallWeight":
+    def _view(self, held: Sequence[Matrix] | torch.Tensor | None = None, **traits: Any) -> "SmallWeight":
         held = (self.matrices or self.expanded) if held is None else held
         with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
             return SmallWeight(held, self.traits._replace(**traits), getattr(held, "dtype", self.dtype))
@@ -172,7 +174,7 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
 
 
 def _as_one_matrix(func: Any, x: Any, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor | None:
-    """Joins the first dimensions of `x`, as torch does for a trainable weight. It would broadcast this one."""
+    """Joins the first dimensions of `x`, as torch does for a trainable weight only."""
     if not (isinstance(weight, SmallWeight) and weight.dim() == 2 and x.dim() > 2) or x.is_nested:
         return None
     if weight.traits.bit_identical and weight.traits.was_frozen:

@@ -1,8 +1,8 @@
 """Triton device functions that decode a lane's 32 values: four columns of a block's eight rows.
 
-`stored` are the lane's words of a record's planes, where bit 8c + r belongs to column c and row r. The values'
-fields are eight words, in the order that table lookups give: that of bit b is byte `b // 4 % 4` of word
-`b % 4 * 2 + b // 16`.
+`stored` are the lane's words of a record's planes, where bit 8c + r belongs to column c and row r. The
+values' fields are eight words, in the order that table lookups give: that of bit b is byte `b // 4 % 4` of
+word `b % 4 * 2 + b // 16`.
 """
 
 import triton
@@ -42,7 +42,8 @@ def escaped_plane(stored: Words) -> tl.tensor:
 @triton.jit
 def verbatim_fields(stored: Words, from_run: Words, ARCH: tl.constexpr) -> Words:
     """`from_run` are the lane's words of the planes in the run."""
-    rows, fields = transpose(stored[3:] + stored[:3] + from_run, ARCH), ()
+    rows = transpose(stored[3:] + stored[:3] + from_run, ARCH)
+    fields: Words = ()
     for k in tl.static_range(8):
         fields += (pick_bytes(rows[k // 2], rows[k // 2 + 4], 0x7362 if k % 2 else 0x5140, ARCH),)
     return fields
@@ -51,7 +52,8 @@ def verbatim_fields(stored: Words, from_run: Words, ARCH: tl.constexpr) -> Words
 @triton.jit
 def _look_up_planes(low: tl.tensor, high: tl.tensor, planes: Words, ARCH: tl.constexpr) -> Words:
     """For each value, the byte of a table of eight that its bits in three planes name."""
-    digits, out = transpose_nibbles(planes + (planes[0] * 0,), ARCH), ()
+    digits = transpose_nibbles(planes + (planes[0] * 0,), ARCH)
+    out: Words = ()
     for k in tl.static_range(8):
         out += (look_up(low, high, digits[k // 2] >> (k % 2 * 16), ARCH),)
     return out
@@ -69,11 +71,8 @@ def coded_fields(stored: Words, details: tl.tensor, ARCH: tl.constexpr) -> Words
     if SHIFT > 0:
         kept = invert(escaped_plane(stored))
         planes = stored[3] & kept, stored[4] & kept, stored[5] & kept
-        exponents, fields, mantissas = (
-            fields,
-            (),
-            _look_up_planes(lows * 0 + 0x03020100, lows * 0 + 0x07060504, planes, ARCH),
-        )
+        mantissas = _look_up_planes(lows * 0 + 0x03020100, lows * 0 + 0x07060504, planes, ARCH)
+        exponents, fields = fields, ()
         for k in tl.static_range(8):
             fields += (exponents[k] | mantissas[k],)
     return fields

@@ -173,7 +173,8 @@ def _decode_block(
             fields += (word,)
 
     # What cannot be decoded comes out as all ones, which is NaN.
-    poison, marked = tl.where(sound, 0, -1).to(tl.uint32), ()
+    poison = tl.where(sound, 0, -1).to(tl.uint32)
+    marked: Words = ()
     for k in tl.static_range(8):
         marked += (fields[k] | poison,)
     for r in tl.static_range(8):

@@ -1,17 +1,17 @@
 """The fused kernel for weights in the fast level's stream, which it reads as it is.
 
-A block is 4,096 values that follow one another: eight segments of 512. Rows that are a `period` apart lie alike
-in their blocks, so eight of them make a tile. A program takes `tiles` tiles, and `span` neighbouring rows from
-each of their rows on. Those rows lie in some blocks, the phases. For each phase it keeps x in registers and
-goes through the tiles: it copies eight blocks to shared memory, and each quad decodes from one of them. Warp w
-takes columns 32w to 32w + 31 of each segment, which belong to one row of the weight.
+A block is 4,096 values that follow one another: eight segments of 512. Rows that are a `period` apart lie
+alike in their blocks, so eight of them make a tile. A program takes `tiles` tiles, and `span` neighbouring
+rows from each of their rows on. Those rows lie in some blocks, the phases. For each phase it keeps x in
+registers and goes through the tiles: it copies eight blocks to shared memory, and each quad decodes from one
+of them. Warp w takes columns 32w to 32w + 31 of each segment, which belong to one row of the weight.
 """
 
 import triton
 import triton.language as tl
 
 from bitpress._core import kinds, pairs, shared, warp
-from bitpress._core.access import load, load_64, load_words, prefetch, store
+from bitpress._core.access import load, load_64, load_words, store
 from bitpress._core.device import Words, invert, let_next_start, popcount, wait_for_previous
 from bitpress._core.launch import Kernel
 from bitpress.lossless.fast import fields, layout
@@ -51,16 +51,6 @@ def _fetch(
         shared.fetch(target + member * 4 + (RECORD + at), run + at, at < left, 4, ARCH)
     details = entry.to(tl.uint32) | tl.where(sound, 0, 3 << layout.MODE_SHIFT).to(tl.uint32)
     shared.store(stage + job.ENTRIES_AT + team * 4, details, member == 0, ARCH)
-
-
-@triton.jit
-def _look_ahead(
-    stream: Words, block: tl.tensor, wanted: tl.tensor, PLANES: tl.constexpr, ARCH: tl.constexpr
-) -> None:
-    """Starts to bring each team's record into the L2 cache."""
-    RECORD: tl.constexpr = (8 + PLANES) * SEGMENT
-    line = tl.arange(0, LANES) % TEAM * 128
-    prefetch(stream[0] + block.to(tl.int64) * RECORD + line, wanted & (line < RECORD), ARCH)
 
 
 @triton.jit
@@ -137,7 +127,7 @@ def _with_escapes(
 def _decode_fields(
     stage: tl.tensor, record: tl.tensor, patch: tl.tensor, PLANES: tl.constexpr, ARCH: tl.constexpr
 ) -> Words:
-    """The fields of a lane's first four columns, and those of its other four. `record` points to the first."""
+    """The fields of a lane's first four columns, to which `record` points, and of its other four."""
     quad = tl.arange(0, LANES) // 4 % 8
     first, second = _read_planes(record + 8 * SEGMENT, PLANES, ARCH)
     details = shared.read(stage + job.ENTRIES_AT + quad * 4, 32, ARCH).to(tl.uint32)
@@ -164,10 +154,47 @@ def _decode_fields(
             mended += (tl.where(mode == VERBATIM, others[k], both[k]),)
         both = mended
     # What cannot be decoded gives each of its rows a weight that is not finite.
-    poison, marked = tl.where((mode > VERBATIM) | (before + some + more > length), -1, 0).to(tl.uint32), ()
+    poison = tl.where((mode > VERBATIM) | (before + some + more > length), -1, 0).to(tl.uint32)
+    marked: Words = ()
     for k in tl.static_range(8):
         marked += (both[k] if k % 2 else both[k] | poison,)
     return marked, both[8:]
+
+
+@triton.jit
+def _as_operands(x: Words, ARCH: tl.constexpr) -> Words:
+    """From each segment's upper and lower row to its near and far columns, in the registers' order.
+
+    Unless that is hidden from the compiler, it moves the registers anew for each product.
+    """
+    out: Words = ()
+    for r in tl.static_range(0, 16, 2):
+        for k in tl.static_range(0, 4, 2):
+            four: Words = ()
+            for j in tl.static_range(4):
+                word = x[r + j % 2][k + j // 2]
+                if ARCH > 0:
+                    word = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], tl.uint32, False, 1)
+                four += (word,)
+            out += (four,)
+    return out
+
+
+@triton.jit
+def _add_segment(
+    total: Words,
+    x: Words,
+    both: Words,
+    record: tl.tensor,
+    ROW: tl.constexpr,
+    KIND: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    rests = _read_two(record + ROW * SEGMENT, ARCH)
+    for k in tl.static_range(2):
+        four, w = x[2 * ROW + k], fields.merge_row(both[k], ROW, rests[k], (), ARCH)
+        total = pairs.add_products(total, (four[0], four[2], four[1], four[3]), w, KIND, ARCH)
+    return total
 
 
 @triton.jit
@@ -185,14 +212,14 @@ def lossless_kernel(
     weight: Words,
     KIND: tl.constexpr,
     WHOLE: tl.constexpr,
-    AHEAD: tl.constexpr,
     X_ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """WHOLE says that rows are whole blocks. Otherwise one more slot takes the sums of other programs' rows."""
+    """WHOLE says that rows are whole blocks. Otherwise the last slot takes other programs' sums."""
     PLANES: tl.constexpr = 3 if KIND == kinds.BF16 else 6
+    KEPT: tl.constexpr = X_ROWS // 4  # of a lane's four sums
     SLOT: tl.constexpr = X_ROWS // 8 * job.WARPS * job.PART
     count, x_step, _, columns, _, batches = sizes
     index, last_block = weight[0], weight[4].to(tl.int32)
@@ -210,16 +237,10 @@ def lossless_kernel(
 
     let_next_start(ARCH)
     now = tl.full((), 0, tl.int32), (start // BLOCK).to(tl.int32)
-    far = now
-    for k in tl.static_range(AHEAD):
-        block = tl.minimum(far[1] + own_block, last_block)
-        _look_ahead(stream, block, k < left, PLANES, ARCH)
-        prefetch(index + block.to(tl.int64) * 8, lane % TEAM == 0, ARCH)
-        far = _next(far, tiles, 8 * blocks)
     room = sums.find_room(addresses[3], lane, STAGES * job.STAGE + job.PATCHES + SLOTS * SLOT, ARCH)
     patch, slots = room + STAGES * job.STAGE + lane * 8, room + (STAGES * job.STAGE + job.PATCHES)
     for number in tl.range(0, tiles * span, num_stages=1):
-        sums.put(slots + number * SLOT, sums.zeros(lane, X_ROWS), lane >= 0, ARCH)
+        sums.put(slots + number * SLOT, sums.zeros(lane, X_ROWS), lane >= 0, job.WARPS, ARCH)
     wait_for_previous(ARCH)
 
     block = tl.minimum(now[1] + own_block, last_block)
@@ -230,15 +251,18 @@ def lossless_kernel(
 
     for phase in tl.range(0, phases, num_stages=1):
         x: Words = ()
+        only_row = (phase * BLOCK - skipped) // columns
+        within_one = (phase * BLOCK >= skipped) & ((phase + 1) * BLOCK - skipped <= (only_row + 1) * columns)
         named = tl.zeros(lane.shape, tl.int32)  # for each segment, a hex digit with its row of the span
         for r in tl.static_range(8):
             at = phase * BLOCK - skipped + r * SEGMENT + column
             if not WHOLE:
                 row = tl.minimum(at.to(tl.uint32) // columns.to(tl.uint32), span.to(tl.uint32)).to(tl.int32)
                 at, named = tl.where(row < span, at - row * columns, 0), named | row << (4 * r)
-            for k in tl.static_range(X_ROWS // 8):
+            for k in tl.static_range(2):
                 x_row = first_x + quad + 8 * k
-                x += (load_words(addresses[0] + (x_row * x_step + at) * 2, x_row < count, 4, ARCH),)
+                wanted = (x_row < count) & (k < X_ROWS // 8)
+                x += (load_words(addresses[0] + (x_row * x_step + at) * 2, wanted, 4, ARCH),)
 
         for tile in tl.range(0, tiles, num_stages=1):
             left -= 1
@@ -248,40 +272,40 @@ def lossless_kernel(
             soon, fetched = _next(soon, tiles, 8 * blocks), (block, entry)
             block = tl.minimum(soon[1] + own_block, last_block)
             entry = load_64(index + block.to(tl.int64) * 8, ARCH)
-            if AHEAD > 0:
-                _look_ahead(stream, tl.minimum(far[1] + own_block, last_block), left >= AHEAD, PLANES, ARCH)
-                far = _next(far, tiles, 8 * blocks)
 
             record = stage + (quad * job.BLOCK_ROOM + column)
             near_fields, far_fields = _decode_fields(stage, record, patch, PLANES, ARCH)
-            total, slot = sums.zeros(lane, X_ROWS), slots + tile * SLOT
-            for r in tl.static_range(8):
-                if not WHOLE:
+            if tile == 0:
+                x = _as_operands(x, ARCH)
+            slot, both = slots + tile * span * SLOT, (near_fields, far_fields)
+            if WHOLE or within_one:
+                slot += 0 if WHOLE else only_row * SLOT
+                total = sums.take(slot, sums.zeros(lane, X_ROWS), lane >= 0, ARCH) + sums.zeros(
+                    lane, 16 - X_ROWS
+                )
+                for r in tl.static_range(8):
+                    total = _add_segment(total, x, both, record, r, KIND, ARCH)
+                sums.put(slot, total[:KEPT], lane >= 0, job.WARPS, ARCH)
+            else:
+                total, place = sums.zeros(lane, 16), slot + lane * 0
+                for r in tl.static_range(8):
                     row = named >> (4 * r) & 15
                     changes = lane >= 0 if r == 0 else row != named >> max(4 * r - 4, 0) & 15
                     if r > 0:
-                        sums.put(slot, total, changes, ARCH)
-                    slot = slots + tl.where(row < span, tile * span + row, SLOTS - 1) * SLOT
-                    total = sums.take(slot, total, changes, ARCH)
-                elif r == 0:
-                    total = sums.take(slot, total, lane >= 0, ARCH)
-                rests, upper, lower = (
-                    _read_two(record + r * SEGMENT, ARCH),
-                    x[r * (X_ROWS // 8)],
-                    x[r * (X_ROWS // 8) + X_ROWS // 16],
-                )
-                w = fields.merge_row(near_fields, r, rests[0], (), ARCH)
-                total = pairs.add_products(total, (upper[:2] + lower[:2])[: X_ROWS // 4], w, KIND, ARCH)
-                w = fields.merge_row(far_fields, r, rests[1], (), ARCH)
-                total = pairs.add_products(total, (upper[2:] + lower[2:])[: X_ROWS // 4], w, KIND, ARCH)
-            sums.put(slot, total, lane >= 0, ARCH)
+                        sums.put(place, total[:KEPT], changes, job.WARPS, ARCH)
+                    place = tl.where(row < span, slot + row * SLOT, slots + (SLOTS - 1) * SLOT)
+                    total = sums.take(place, total[:KEPT], changes, ARCH) + total[KEPT:]
+                    total = _add_segment(total, x, both, record, r, KIND, ARCH)
+                sums.put(place, total[:KEPT], lane >= 0, job.WARPS, ARCH)
             stage, other = other, stage
             if STAGES == 1 and left > 0:
                 tl.debug_barrier()
                 _fetch(stage, stream, fetched[0], fetched[1], PLANES, ARCH)
 
     places = first_x, first, first, span, period
-    sums.finish(addresses, sizes, slots, tiles * span, places, 1.0, KIND, False, X_ROWS, job.WARPS, ARCH)
+    sums.finish(
+        addresses, sizes, slots, tiles * span, places, 1.0, KIND, False, X_ROWS, job.WARPS, job.WARPS, ARCH
+    )
 
 
 KERNEL = Kernel(

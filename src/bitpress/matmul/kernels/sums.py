@@ -30,11 +30,12 @@ def zeros(lane: tl.tensor, X_ROWS: tl.constexpr) -> Words:
 
 
 @triton.jit
-def put(slot: tl.tensor, sums: Words, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
-    LANES: tl.constexpr = sums[0].shape[0]
+def put(slot: tl.tensor, sums: Words, wanted: tl.tensor, PARTS: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """PARTS neighbouring warps share a slot."""
+    own = tl.arange(0, sums[0].shape[0]) % (32 * PARTS) * 8
     for k in tl.static_range(0, len(sums), 2):
         both = as_bits(sums[k]).to(tl.uint64) | as_bits(sums[k + 1]).to(tl.uint64) << 32
-        shared.store(slot + (k * 4 * LANES + tl.arange(0, LANES) * 8), both, wanted, ARCH)
+        shared.store(slot + (k // 2 * PARTS * job.PART + own), both, wanted, ARCH)
 
 
 @triton.jit
@@ -59,6 +60,7 @@ def finish(
     KIND: tl.constexpr,
     TURNED: tl.constexpr,
     X_ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
     WARPS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -76,9 +78,9 @@ def finish(
         row = first + (slot // span * 8 + item % 8) * period + slot % span
         inside = (slot < slots) & (x_row < count) & (row >= own) & (row < rows)
         within = item % 8 * 8 + item // 8 % 8 if TURNED else item % 64
-        part = first_slot + tl.where(inside, item // 64 * (WARPS * job.PART) + within * 4, 0)
+        part = first_slot + tl.where(inside, item // 64 * (PARTS * job.PART) + within * 4, 0)
         total = as_float(shared.read(part, 32, ARCH))
-        for warp in tl.static_range(1, WARPS):
+        for warp in tl.static_range(1, PARTS):
             total += as_float(shared.read(part + warp * job.PART, 32, ARCH))
         total = total * factor + load_number(bias, row, inside & (bias != 0), KIND, ARCH)
         store_values(

@@ -140,7 +140,8 @@ class Attention(Node):
             if mask is not None:
                 bias = self._additive(mask[:, :, some] if mask.shape[2] > 1 else mask, first, count, keys, q)
             elif self.causal and not causal:
-                keys = min(keys, first + count)
+                step = -(-keys // 8)  # few lengths, because cuDNN builds a kernel for each
+                keys = min(keys, first + count + -(first + count) % step)
                 bias = self._additive(None, first, count, keys, q)
             out[:, :, some] = torch.nn.functional.scaled_dot_product_attention(
                 _aligned(q[:, :, some]).expand(*out.shape[:2], -1, -1),

@@ -1,0 +1,103 @@
+"""Triton device functions that load a lane's quantized weights, and decode them eight at a time.
+
+With PAIRED, 4-bit codes become pairs of KIND, columns k and k + 4 at once, and any global scale multiplies
+the sums. Otherwise each weight goes through float32, as in an expansion.
+"""
+
+import triton
+import triton.language as tl
+
+from bitpress._core import kinds, pairs
+from bitpress._core.access import load, load_ragged
+from bitpress._core.device import Words
+from bitpress._core.elements import pack, to_float, unpack, unpack_bytes, unpack_e4m3
+from bitpress.quant.device_scales import block_of, scale_column, scale_row
+
+
+@triton.jit
+def load_step(weight: Words, origin: Words, byte: tl.tensor, FORM: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    """A lane's 16 bytes of each tile, and for each of their groups each tile's scale and any zero point.
+
+    Lanes past the end read its last codes again. Addresses go on from the last tile's, because each tile's
+    own would take registers.
+    """
+    BITS: tl.constexpr = FORM[0]
+    SCALE_BYTES: tl.constexpr = FORM[1]
+    BLOCK_ROWS: tl.constexpr = FORM[2]
+    BLOCK_COLUMNS: tl.constexpr = FORM[3]
+    TILED: tl.constexpr = FORM[4]
+    HAS_ZERO_POINTS: tl.constexpr = FORM[5]
+    GROUPS: tl.constexpr = FORM[6]
+    ADJACENT: tl.constexpr = FORM[7]
+    ALIGNED: tl.constexpr = FORM[8]
+    TILES: tl.constexpr = FORM[9]
+    scales, zero_points, code_row_step, across = weight[1], weight[2], weight[5], weight[6]
+    codes, row, length, columns = origin
+    byte = tl.minimum(byte, (length - 1) & -16)
+    codes = codes + byte
+    words: Words = ()
+    found: Words = ()
+    for _k in tl.static_range(TILES):
+        words += (load_ragged(codes, length - byte, None, 16 if ALIGNED else 1, ARCH),)
+        codes += 8 * code_row_step
+    for k in tl.static_range(1 if ADJACENT else GROUPS):
+        column = tl.minimum(byte * (8 // BITS) + k * (128 // BITS // GROUPS), columns - 1)
+        group = scale_column(block_of(column, BLOCK_COLUMNS), TILED)
+        some: Words = ()
+        for t in tl.static_range(TILES):
+            if t == 0 or TILED or BLOCK_ROWS != 1:
+                place = scale_row(block_of(row + 8 * t, BLOCK_ROWS), across, TILED) + group
+                address = scales + place * SCALE_BYTES
+            else:
+                place, address = place + 8 * across, address + 8 * SCALE_BYTES * across
+            bits = load(address, None, SCALE_BYTES << ADJACENT, ARCH)
+            some += ((bits, load(zero_points + place, None, 1, ARCH)) if HAS_ZERO_POINTS else (bits,),)
+        found += (some,)
+    return words, found
+
+
+@triton.constexpr_function
+def lift(kind: int) -> float:
+    """As much of an E2M1 pair's missing factor as fits in any E4M3 scale. The sums take the rest."""
+    return 2.0**118 if kind == kinds.BF16 else 2.0**7
+
+
+@triton.jit
+def decode_octet(
+    words: Words,
+    OCTET: tl.constexpr,
+    scale: Words,
+    factor: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    HIGH_FIRST: tl.constexpr,
+    PAIRED: tl.constexpr,
+    KIND: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """Four pairs of weights. `scale` is its bits and, if there is one, the zero point's."""
+    BITS: tl.constexpr = ELEMENT % kinds.WIDTHS
+    value = unpack_e4m3(scale[:1], ARCH)[0] if SCALE == kinds.E4M3 else to_float(scale[0], 0, SCALE)
+    out: Words = ()
+    if PAIRED:
+        value *= lift(KIND) if SCALE == kinds.E4M3 else 1.0
+        both = scale[0] * 0x10001 if SCALE == KIND else pairs.twice(value, KIND, ARCH)
+        for k in tl.static_range(4):
+            if ELEMENT == kinds.E2M1:
+                pair = pairs.e2m1_pair(words[OCTET], k, SCALE != kinds.E4M3, KIND, ARCH)
+            else:
+                pair = pairs.uint4_pair(words[OCTET], k, scale[1] if len(scale) > 1 else None, KIND, ARCH)
+            out += (pairs.multiply(pair, both, KIND, ARCH),)
+    else:
+        MIDDLE: tl.constexpr = 1 << (BITS - 1) if ELEMENT == kinds.UINT4 or ELEMENT == kinds.UINT8 else 0
+        zero = to_float(scale[1], 0, kinds.UINT8 if MIDDLE else kinds.INT8) if len(scale) > 1 else MIDDLE
+        own = (words[OCTET],) if BITS == 4 else (words[2 * OCTET], words[2 * OCTET + 1])
+        if ELEMENT == kinds.INT8 or ELEMENT == kinds.UINT8:
+            codes = unpack_bytes(own, zero, ELEMENT, ARCH)
+        else:
+            codes = unpack_e4m3(own, ARCH) if ELEMENT == kinds.E4M3 else unpack(own, 8, ELEMENT)
+        for k in tl.static_range(8):
+            code = codes[k ^ HIGH_FIRST]
+            out += ((code - zero if ELEMENT == kinds.UINT4 else code) * (value * factor),)
+        out = pack(out, KIND, ARCH)
+    return out
