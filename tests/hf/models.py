@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-_SIZES = {"vocab_size": 160, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+_SIZES = {"vocab_size": 320, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
 _LLAMA = _SIZES | {"intermediate_size": 128, "num_key_value_heads": 1, "pad_token_id": 0}
 _EXPERTS = _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
 CONFIGS = {

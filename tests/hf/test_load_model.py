@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -160,7 +161,32 @@ def test_the_experts_of_gpt_oss(place, tmp_path, monkeypatch):
 
 def test_a_quantized_checkpoint_in_another_format(tmp_path):
     dense = with_quantized_layers("llama", "awq", tmp_path, "up_proj.weight")
-    assert_weights(bp.hf.load_model(tmp_path / "small", "fp8"), bp.nn.compress_model(dense, "fp8"))
+    assert_weights(
+        bp.hf.load_model(tmp_path / "small", "fp8"), bp.nn.compress_model(copy.deepcopy(dense), "fp8")
+    )
+    kept = bp.hf.load_model(tmp_path / "small", "int4").model.layers[0].mlp.up_proj.weight
+    assert_same(kept.clone(), dense.model.layers[0].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_oss", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_bit_identical_mode_after_the_other(kind, dtype, place, tmp_path):
+    make(kind, dtype, hidden_size=512, num_hidden_layers=1).save_pretrained(tmp_path / "inner")
+    # A copy, because the sums of the CPU's BLAS depend on how mapped weights happen to be aligned.
+    dense = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "inner")).to(place)
+    with torch.inference_mode():
+        model = bp.hf.load_model(tmp_path, device=place, subfolder="inner")
+    bp.nn.compress_model(model, bit_identical=True)
+    for ids in (IDS.to(place), IDS[:1, :1].to(place)):
+        assert_same(model(ids).logits, dense(ids).logits)
+
+
+def test_experts_that_are_the_largest_tensors_are_not_joined(tmp_path):
+    make("mixtral", intermediate_size=512).save_pretrained(tmp_path)
+    model, dense = bp.hf.load_model(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert len(model.model.layers[0].mlp.experts.gate_up_proj.matrices[0]) == 2
+    assert_weights(model, dense)
+    assert_logits(model, dense)
 
 
 def test_checkpoints_that_cannot_be_loaded(tmp_path):
@@ -172,8 +198,9 @@ def test_checkpoints_that_cannot_be_loaded(tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
     with pytest.raises(ValueError, match=f"{name}: .*NaN or infinite"):
         bp.hf.load_model(saving.save(tmp_path, state | {name: state[name] / 0}), "int8")
-    with pytest.raises(TypeError, match="does not support device_map"):
-        bp.hf.load_model(tmp_path, device_map="auto")
+    for option in ("device_map", "revision", "torch_dtype", "quantization_config"):
+        with pytest.raises(TypeError, match=f"takes no {option}"):
+            bp.hf.load_model(tmp_path, **{option: "auto"})
     (tmp_path / "config.json").write_text('{"model_type": "unheard-of"}')
     with pytest.raises(ValueError, match="no model of type 'unheard-of'"):
         bp.hf.load_model(tmp_path)

@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+import pickle
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import bitpress as bp
 from bitpress.nn import SmallWeight, compress_model
@@ -189,6 +191,34 @@ def test_a_dense_state_dict_is_compressed_as_it_loads(format):
     assert_same(model(ids), compress_model(dense, format)(ids))
 
 
+def test_weights_are_not_rounded_twice():
+    model, ids = tiny()
+    expected = compress_model(model, "int4")(ids)
+    model.load_state_dict(model.state_dict(keep_vars=True))
+    assert_same(compress_model(model, "int4")(ids), expected)
+    model.load_state_dict(compress_model(tiny()[0]).state_dict())
+    assert compress_model(model, "int4").head.weight.nbytes < 500 * 128 * 0.52
+
+
+def test_a_weight_that_is_tied_later_shared_and_pickled():
+    model, ids = tiny()
+    expected, model.head = compress_model(model)(ids), nn.Linear(128, 500, bias=False)
+    model.head.weight = model.embed.weight
+    model.load_state_dict(model.share_memory().state_dict())
+    assert all(type(x) is torch.Tensor for x in model.state_dict().values())
+    assert_same(pickle.loads(pickle.dumps(model))(ids), expected)
+
+
+def test_adapters_stay_trainable():
+    class Adapted(nn.Linear):
+        adapter_layer_names = ("lora",)  # as peft's layers have
+
+    layer = Adapted(64, 64)
+    layer.lora = nn.Sequential(nn.Linear(64, 4), nn.Linear(4, 64))
+    assert isinstance(compress_model(layer).weight, SmallWeight)
+    assert all(weight.requires_grad for weight in layer.lora.parameters())
+
+
 def test_copies_stand_alone():
     model, ids = tiny()
     expected, twin = compress_model(model, "int4")(ids), copy.deepcopy(model)
@@ -251,6 +281,8 @@ def test_a_damaged_layout_is_refused_or_describes_memory_that_exists(data):
         lambda w: w.view(-1).add_(1),
         lambda w: w.chunk(2)[1].zero_(),
         lambda w: w.t_(),
+        lambda w: w.data.reshape(-1).zero_(),
+        lambda w: w.contiguous().zero_(),
         lambda w: torch.add(torch.ones(8, 32), 1, out=w),
         lambda w: torch._foreach_mul_([w], 2),
         lambda w: nn.init.normal_(w),
@@ -260,8 +292,9 @@ def test_a_damaged_layout_is_refused_or_describes_memory_that_exists(data):
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_edit_raises(edit, mode):
-    layer = nn.Linear(32, 8)
+@pytest.mark.parametrize("make", [nn.Linear, Conv1D])
+def test_an_edit_raises(edit, mode, make):
+    layer = make(32, 8)
     before = layer.weight.clone()
     with mode(), pytest.raises(RuntimeError, match="a compressed weight"):
         edit(compress_model(layer).weight)
@@ -279,7 +312,11 @@ def test_other_reads_see_the_dense_weight():
         lambda w: w.double(),
     ]:
         assert_same(read(weight), read(dense))
-    assert weight[0, 0].item() == dense[0, 0]
+    assert (weight[0, 0].item(), weight.tolist()) == (dense[0, 0], dense.tolist())
+    with torch.no_grad():
+        torch.testing.assert_close(*(nn.functional.linear(dense, w, torch.ones(1)) for w in (weight, dense)))
+    with pytest.raises(BufferError, match="no dense memory"):
+        torch.from_dlpack(weight)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -24,7 +24,8 @@ def load_model(
     format: str | None = None,
     device: Device | None = None,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
+    subfolder: str | None = None,
     keep_lossless: Iterable[str] = (),
     bit_identical: bool = False,
     **options: Any,
@@ -32,26 +33,24 @@ def load_model(
     """A transformers model with small weights, from anything that `read_checkpoint` opens.
 
     Without a `format`, or with "lossless", no value changes: quantized weights stay as they are, and others
-    are compressed without loss. Any other format quantizes them all anew. `device` defaults to the CPU and
-    `dtype` to the checkpoint's. `keep_lossless` and `bit_identical` are those of `compress_model`, and
-    `options`, such as `attn_implementation`, go to `from_pretrained`. No code from the checkpoint runs.
+    are compressed without loss. Any other format quantizes all that are not in it yet. `device` defaults to
+    the CPU and `dtype` to the checkpoint's. `keep_lossless` and `bit_identical` are as in `compress_model`.
+    `options` are `attn_implementation` and fields of the configuration. No code from the checkpoint runs.
     """
-    format, device = (
-        "lossless" if format is None else format,
-        usable_device("cpu" if device is None else device),
-    )
+    format = "lossless" if format is None else format
+    device = usable_device("cpu" if device is None else device)
     pieces.check_format(format)
-    if dtype is not None:
+    if dtype is not None and dtype != "auto":
         float_kind(dtype, "dtype")
-    if refused := options.keys() & {"device_map", "quantization_config", "trust_remote_code", "tp_plan"}:
-        raise TypeError(f"load_model does not support {min(refused)}")
-    with read_checkpoint(name_or_path, device) as checkpoint, torch.no_grad():
+    opened = read_checkpoint(name_or_path, device, subfolder=subfolder)
+    with opened as checkpoint, torch.inference_mode(False), torch.no_grad():
         model = _pending_model(checkpoint, os.fspath(name_or_path), dtype, options)
+        largest = max(checkpoint.get_shape(name).numel() for name in checkpoint)
         targets = find_targets(model, format, keep_lossless, bit_identical)
         # The largest go first, while their dense form and scratch have the most room.
         for target in sorted(targets, key=lambda target: -target.weight.shape[-2:].numel()):
             try:
-                target.replace(_small(target, device))
+                target.replace(_small(target, device, largest))
             except ValueError as error:
                 raise type(error)(f"{target.name}: {error}") from None
         _fill_the_rest(model, device)
@@ -60,7 +59,7 @@ def load_model(
 
 
 def _pending_model(
-    checkpoint: Checkpoint, name: str, dtype: torch.dtype | None, options: dict[str, Any]
+    checkpoint: Checkpoint, name: str, dtype: torch.dtype | str | None, options: dict[str, Any]
 ) -> Any:
     if not checkpoint.config:
         raise ValueError(f"{name} has no config.json")
@@ -72,7 +71,9 @@ def _pending_model(
     kind, config = found
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    for option in options.keys() & vars(config).keys():
+    for option in sorted(options.keys() - {"attn_implementation"}):
+        if option == "torch_dtype" or not hasattr(config, option):
+            raise TypeError(f"load_model takes no {option}, and {type(config).__name__} has no such field")
         setattr(config, option, options.pop(option))
     if settings := checkpoint._files.json("generation_config.json"):
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(settings))
@@ -123,36 +124,39 @@ def _pending_state(checkpoint: Checkpoint) -> dict[str, Pending]:
     }
 
 
-def _small(target: Target, device: torch.device) -> SmallWeight:
+def _small(target: Target, device: torch.device, largest: int) -> SmallWeight:
     weight, traits, reader = target.weight, target.traits, Reader()
     if not isinstance(weight, Pending):  # one that the model computes, such as a table of sines
         return state.compressed(weight.to(device), traits)
     indices: Iterable[int | None] = range(len(weight)) if traits.stacked else [None]
+    join = weight.shape[-2:].numel() <= largest  # or halves and whole together would exceed the stated peak
     matrices = [
-        _matrix(reader.pieces(weight, index, traits.turned), traits.format, weight.dtype) for index in indices
+        _matrix(reader.pieces(weight, index, traits.turned), traits.format, weight.dtype, join)
+        for index in indices
     ]
     return SmallWeight(matrices, traits, weight.dtype)
 
 
-def _matrix(values: list[Value], format: str, dtype: torch.dtype) -> pieces.Matrix:
-    if (
-        format == "lossless"
-        and isinstance(values[0], SmallWeight)
-        and len(values) == 1
-        and values[0]._is_matrix(False)
-    ):
-        return values[0].matrices[0]
-    if format == "lossless" and any(isinstance(value, QuantizedTensor) for value in values):
-        return tuple(
-            pieces.repack(value)
-            if isinstance(value, QuantizedTensor)
-            else pieces.shrink(densify(value, dtype), format)
-            for value in values
-        )
-    dense = [densify(value, dtype) for value in values]
-    values.clear()
-    dense = [torch.cat(dense)] if len(dense) > 1 else dense
-    return (pieces.shrink(dense[0], format),)
+def _matrix(values: list[Value], format: str, dtype: torch.dtype, join: bool) -> pieces.Matrix:
+    """Empties `values`, so that each is freed once it has been used."""
+    if join and len(values) > 1 and not any(_as_it_is(value, format) for value in values):
+        values.append(torch.cat([densify(values.pop(0), dtype) for _ in range(len(values))]))
+    matrix: pieces.Matrix = ()
+    while values:
+        kept = _as_it_is(values[0], format)
+        matrix += kept or (pieces.shrink(densify(values[0], dtype), format),)
+        del values[0]
+    return matrix
+
+
+def _as_it_is(value: Value, format: str) -> pieces.Matrix:
+    if isinstance(value, SmallWeight):
+        return value.matrices[0] if value._is_matrix(False) and value._satisfies(format) else ()
+    return (
+        (pieces.repack(value),)
+        if isinstance(value, QuantizedTensor) and pieces.satisfies(value, format)
+        else ()
+    )
 
 
 def _fill_the_rest(model: torch.nn.Module, device: torch.device) -> None:

@@ -1,9 +1,10 @@
 """Finds the weights of a model that can be small, and makes them so."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -34,7 +35,7 @@ class Target(NamedTuple):
     def replace(self, weight: SmallWeight) -> None:
         parameter = torch.nn.Parameter(weight, requires_grad=False)
         for _, module, name in self.places:
-            state.install(module, name, parameter)
+            setattr(module, name, parameter)
 
 
 def compress_model(
@@ -54,7 +55,7 @@ def compress_model(
         _check(target)
     for target in targets:
         weight, traits = target.weight, target.traits
-        if isinstance(weight, SmallWeight) and traits.format in ("lossless", weight.traits.format):
+        if isinstance(weight, SmallWeight) and weight._satisfies(traits.format):
             weight.traits = weight.traits._replace(bit_identical=bit_identical)
         else:
             target.replace(
@@ -106,6 +107,13 @@ def find_targets(
                 (shared, weight.device, weight.dtype, weight.shape, weight.stride()) if shared else id(weight)
             )
             tied[key].append((f"{layer}.{name}".lstrip("."), module, name))
+    adapters = {
+        layer
+        for _, module in layers
+        for name in getattr(type(module), "adapter_layer_names", ())  # peft's, which are to be trained
+        if isinstance(held := getattr(module, name, None), torch.nn.Module)
+        for layer in held.modules()
+    }
     targets = []
     for places in tied.values():
         weight = Target(places, Traits(format)).weight
@@ -118,19 +126,22 @@ def find_targets(
         spared = any(fnmatchcase(owner, pattern) for owner in owners for pattern in patterns) or any(
             ROUTER.fullmatch(full.rpartition(".")[0]) for full, _, _ in places
         )
-        if turned and weight.numel():
+        if turned and weight.numel() and not any(module in adapters for _, module, _ in places):
             frozen = weight.traits.was_frozen if isinstance(weight, SmallWeight) else not weight.requires_grad
-            traits = Traits(
-                "lossless" if spared else format, weight.dim() == 3, turned[0], bit_identical, frozen
-            )
+            by_columns, own = weight.stride(-1) != 1, "lossless" if spared else format
+            traits = Traits(own, weight.dim() == 3, turned[0], bit_identical, frozen, by_columns)
             targets.append(Target(places, traits))
     return targets
 
 
 def adapt_transformers(model: torch.nn.Module, targets: list[Target]) -> None:
-    singly = any(target.traits.stacked and not target.traits.bit_identical for target in targets)
-    parts: list[Any] = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
-    for part in parts:
-        part._weight_conversions = []  # or saving would cut the small weights' parts as if they were dense
-        if singly and hasattr(type(part), "set_experts_implementation"):
-            part.set_experts_implementation("eager")  # the others would expand all experts for each token
+    for part in model.modules():
+        if hasattr(type(part), "save_pretrained"):
+            vars(part)["_weight_conversions"] = []  # or saving would cut small weights as if they were dense
+    for target in targets:
+        experts = vars(target.places[0][1])
+        if target.traits.stacked and hasattr(experts.get("config"), "_experts_implementation"):
+            experts["config"] = experts.setdefault("_dense_config", experts["config"])
+            if not target.traits.bit_identical:  # the other implementations would expand all for each token
+                experts["config"] = copy.copy(experts["config"])
+                experts["config"]._experts_implementation_internal = "eager"

@@ -52,6 +52,15 @@ def check_format(format: str) -> None:
         raise ValueError(f"format must be one of {list(FORMATS)}, got {format!r}")
 
 
+def satisfies(weight: weights.Weight, format: str) -> bool:
+    """Whether compressing a weight to `format` would only round it again."""
+    if format == "lossless" or not isinstance(weight, QuantizedTensor):
+        return format == "lossless"
+    has, wanted = weight.format, PRESETS[format][0]
+    alike = has.element.removeprefix("u") == wanted.element.removeprefix("u")
+    return alike and (has.element != "e2m1" or has.block == wanted.block)
+
+
 def shrink(matrix: torch.Tensor, format: str) -> Piece:
     return Piece.of(compress(matrix) if format == "lossless" else quantize(matrix, format))
 

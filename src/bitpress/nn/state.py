@@ -31,11 +31,14 @@ def compressed(dense: torch.Tensor, traits: Traits) -> SmallWeight:
     return SmallWeight(matrices, traits, dense.dtype)
 
 
-def install(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> None:
-    setattr(module, name, weight)
-    if _save not in module._state_dict_hooks.values():
+def _adopt(module: torch.nn.Module, _name: str, weight: object) -> None:
+    if isinstance(weight, SmallWeight) and _save not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_save)
         module.register_load_state_dict_pre_hook(_load)
+
+
+# For every module, because a small weight may be tied to a new one at any time.
+torch.nn.modules.module.register_module_parameter_registration_hook(_adopt)
 
 
 def _small_weights(module: torch.nn.Module, prefix: str) -> dict[str, SmallWeight]:
@@ -69,9 +72,9 @@ def _flat(key: str, weight: SmallWeight) -> dict[str, torch.Tensor]:
     layout = {"bitpress": VERSION, "shape": list(weight.shape), "turned": weight.traits.turned}
     text = json.dumps(layout | {"matrices": outline}).encode()
     # Tied weights share this tensor too, so that whoever saves them drops all of a duplicate.
-    if "layout" not in vars(weight) or vars(weight)["layout"].numpy().tobytes() != text:
-        vars(weight)["layout"] = torch.from_numpy(np.frombuffer(text, np.uint8).copy())
-    return flat | {key: vars(weight)["layout"]}
+    if "text" not in vars(weight) or vars(weight)["text"].numpy().tobytes() != text:
+        vars(weight)["text"] = torch.from_numpy(np.frombuffer(text, np.uint8).copy())
+    return flat | {key: vars(weight)["text"]}
 
 
 def _save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -175,6 +178,12 @@ def _load(module: torch.nn.Module, state: dict[str, Any], prefix: str, *rest: An
                 new = layout.read(partial(_copy, state, device), weight.traits, weight.dtype)
             for name in layout.keys:
                 state.pop(name, None)
+        elif (
+            isinstance(given, SmallWeight) and given.matrices and given.traits.turned == weight.traits.turned
+        ):
+            copy = partial(torch.Tensor.to, device=device, copy=True)
+            matrices = [tuple(piece.map(copy) for piece in matrix) for matrix in given.matrices]
+            new = SmallWeight(matrices, weight.traits._replace(stacked=given.traits.stacked), weight.dtype)
         elif isinstance(given, torch.Tensor) and given.shape == weight.shape:
             dense = given.clone() if isinstance(given, SmallWeight) else given
             new = compressed(dense.to(device, weight.dtype), weight.traits)

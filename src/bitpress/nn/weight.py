@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     turned: bool = False  # the tensor's matrices are the transposes of those stored
     bit_identical: bool = False
     was_frozen: bool = False
+    by_columns: bool = False  # the strides are those of a transposed view
 
 
 class SmallWeight(torch.Tensor):
@@ -50,7 +51,9 @@ class SmallWeight(torch.Tensor):
             rows, columns = sum(piece.numbers[-2] for piece in held[0]), held[0][0].numbers[-1]
             step, first = -1 if traits.turned else 1, held[0][0].parts[0]
             shape = (len(held),) * traits.stacked + (rows, columns)[::step]
-            strides = (rows * columns,) * traits.stacked + (columns, 1)[::step]
+            strides = (rows * columns,) * traits.stacked + (
+                (1, shape[-2]) if traits.by_columns else (shape[-1], 1)
+            )
         self: SmallWeight = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=dtype, device=first.device
         )
@@ -96,6 +99,19 @@ class SmallWeight(torch.Tensor):
         )
         return torch.nn.Parameter(new, False) if isinstance(self, torch.nn.Parameter) else new
 
+    # These would reach for memory that the tensor does not have.
+
+    def tolist(self) -> Any:
+        return self._dense().tolist()
+
+    def share_memory_(self) -> "SmallWeight":
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def __dlpack__(self, *_: Any, **__: Any) -> Any:
+        raise BufferError("a compressed weight has no dense memory to export; use its clone()")
+
     def _dense(self) -> torch.Tensor:
         if not self.matrices:
             return self.expanded
@@ -104,12 +120,18 @@ class SmallWeight(torch.Tensor):
             first, dense = dense, dense.new_empty((len(self.matrices), *dense.shape))
             for k, matrix in enumerate(self.matrices):
                 dense[k] = pieces.expand(matrix, self.dtype) if k else first
-        return dense.mT if self.traits.turned else dense
+        if self.traits.turned != self.traits.by_columns:
+            dense = dense.mT.contiguous()
+        return dense.mT if self.traits.by_columns else dense
 
     def _view(self, held: Sequence[Matrix] | torch.Tensor | None = None, **traits: Any) -> "SmallWeight":
         held = (self.matrices or self.expanded) if held is None else held
         with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
             return SmallWeight(held, self.traits._replace(**traits), getattr(held, "dtype", self.dtype))
+
+    def _satisfies(self, format: str) -> bool:
+        held = [piece.weight for matrix in self.matrices for piece in matrix]
+        return bool(held) and all(pieces.satisfies(weight, format) for weight in held)
 
     def _is_matrix(self, turned: bool) -> bool:
         return bool(self.matrices) and not self.traits.stacked and self.traits.turned == turned
@@ -161,8 +183,9 @@ def _refuse_setters(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor | None:
     """The common call, without the dispatcher."""
-    plain = type(x) is torch.Tensor and (bias is None or (type(bias) in _PLAIN and bias.dim() == 1))
-    if not (plain and isinstance(weight, SmallWeight) and weight._is_matrix(False)):
+    if not (type(x) is torch.Tensor and isinstance(weight, SmallWeight) and weight._is_matrix(False)):
+        return None
+    if bias is not None and (type(bias) not in _PLAIN or bias.shape != weight.shape[:1]):
         return None
     if weight.traits.bit_identical:
         return None
@@ -219,7 +242,7 @@ def _transpose(weight: SmallWeight, first: int = 0, second: int = 1) -> SmallWei
     rank = weight.dim()
     if not weight.matrices or {first % rank, second % rank} != {rank - 2, rank - 1}:
         return None
-    return weight._view(turned=not weight.traits.turned)
+    return weight._view(turned=not weight.traits.turned, by_columns=not weight.traits.by_columns)
 
 
 def _select(weight: SmallWeight, dim: int, index: int) -> SmallWeight | None:
