@@ -18,7 +18,9 @@ def real_sized(format, shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("format", ["lossless", "int4", "nvfp4", "fp8"])
 @pytest.mark.parametrize(
-    "shape", [(8192, 8192), (4096, 14336), (50257, 768), (1000, 11008), (3001, 4128)], ids=str
+    "shape",
+    [(8192, 8192), (4096, 14336), (50257, 768), (1000, 11008), (3001, 4128), (4736, 3584), (1531, 96)],
+    ids=str,
 )
 def test_layers_of_real_sizes(format, shape, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)

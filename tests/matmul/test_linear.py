@@ -65,15 +65,15 @@ def test_unit_vectors_read_the_weights_back(format, dtype, device):
     [
         ((16, 4096), 3, HALVES[0]),
         ((30, 1536), 11, HALVES[1]),
-        ((5, 9728), 9, HALVES[0]),
-        ((70, 96), 18, HALVES[0]),
+        ((9, 2048), 18, HALVES[0]),
+        ((70, 96), 2, HALVES[0]),
         ((50, 101), 2, HALVES[0]),
     ],
     ids=str,
 )
 def test_lossless_weights_with_blocks_in_every_mode(shape, count, dtype, device):
     w = torch.randn(shape)
-    w[2:5] *= 2.0 ** torch.randint(-12, 3, (3, shape[1]))
+    w[1:3] *= 2.0 ** torch.randint(-12, 3, (2, shape[1]))
     w[7:10] = w[7:10].relu()
     w = w.to(device, dtype)
     x, bias = inputs(count, shape, dtype, device)

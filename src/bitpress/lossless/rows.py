@@ -39,18 +39,31 @@ def decompress_rows(matrix: Compressed, index: torch.Tensor) -> torch.Tensor:
         return torch.cat([decompress_rows(matrix, some) for some in index.split(most)])
     index.new_empty(1).expand(rows).index_select(0, index)  # for torch's own error if one is out of range
     index, scratch = index.long().contiguous(), empty((len(index), span * BLOCK), matrix.dtype, device)
-    job, constants = whole_job(matrix, scratch.data_ptr())
     if backend.uses_triton(device):
-        programs = span + (rows * columns % GRANULE > 0)  # the remainder has its own
-        arguments = job, (index.data_ptr(), columns, span, programs)
-        kernels = (find_level("fast").gpu.ROWS,)
-        load("bitpress._core.launch").launch(
-            device.index, kernels, (len(index) * programs,), arguments, constants
-        )
-    elif not find_level("fast").cpu.decode_rows(
-        np.array((*job, 1)), index.numpy(), columns, span, *constants
-    ):
-        raise CorruptDataError("the stream is cut short or damaged")
+        _launch(matrix, scratch, index.data_ptr(), columns)
+    else:
+        job, constants = whole_job(matrix, scratch.data_ptr())
+        if not find_level("fast").cpu.decode_rows(
+            np.array((*job, 1)), index.numpy(), columns, span, *constants
+        ):
+            raise CorruptDataError("the stream is cut short or damaged")
     if whole:
         return scratch
     return scratch.unfold(1, columns, 1)[torch.arange(len(index), device=device), index * columns % BLOCK]
+
+
+def decompress_last(matrix: Compressed, first_row: int) -> torch.Tensor:
+    """`decompress(matrix)[first_row:]` in one launch, for floats at the fast level on a GPU."""
+    rows, columns = matrix.shape
+    skipped, count = first_row * columns % BLOCK, (rows - first_row) * columns
+    scratch = empty((1, -(-(skipped + count) // BLOCK) * BLOCK), matrix.dtype, matrix.device)
+    _launch(matrix, scratch, 0, count)
+    return scratch[0, skipped : skipped + count].view(-1, columns)
+
+
+def _launch(matrix: Compressed, scratch: torch.Tensor, index: int, columns: int) -> None:
+    (job, constants), span = whole_job(matrix, scratch.data_ptr()), scratch.shape[1] // BLOCK
+    programs = span + (matrix.shape.numel() % GRANULE > 0)  # the remainder has its own
+    kernels, arguments = (find_level("fast").gpu.ROWS,), (job, (index, columns, span, programs))
+    launch = load("bitpress._core.launch").launch
+    launch(matrix.device.index, kernels, (len(scratch) * programs,), arguments, constants)

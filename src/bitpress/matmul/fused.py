@@ -10,7 +10,7 @@ from torch.nn import functional
 from bitpress._core import backend
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
-from bitpress.lossless.rows import decompress_rows
+from bitpress.lossless.rows import decompress_last
 from bitpress.lossless.stream import HEAD
 from bitpress.matmul import plan
 from bitpress.matmul.weights import Weight
@@ -61,6 +61,8 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
         device.index, (kernel,), (launch.programs,), arguments, launch.constants
     )
     if (done := launch.sizes[2]) < launch.sizes[4] and not isinstance(weight, QuantizedTensor):
-        last = decompress_rows(weight, torch.arange(done, launch.sizes[4], device=device))
-        out[..., done:] = functional.linear(x, last, None if bias is None else bias[done:])
+        # The kernel leaves the rows that reach into a last, short block.
+        out[..., done:] = functional.linear(
+            x, decompress_last(weight, done), None if bias is None else bias[done:]
+        )
     return out

@@ -5,10 +5,11 @@ the step of out's rows, batches)`. A batch is X_ROWS rows of x. Scratch stands i
 Triton's interpreter, and is 0 on a GPU.
 
 A tile is eight rows of the weight, one for each quad of a warp. Warps share out a tile's columns, and each
-leaves its sums in the tile's slot: for every eight rows of x, for every warp, 8 by 8 float32.
+leaves its sums in the tile's slot: for every eight rows of x, for every warp, 8 by 8 float32. A batch of
+fewer than eight rows has only those.
 """
 
-PART = 256  # bytes of one warp's 8 by 8 sums
+ROW = 32  # bytes of one warp's sums for a row of x
 
 # The lossless kernel. A stage of its shared memory holds eight blocks, their index entries and escape counts.
 WARPS = 16
@@ -20,4 +21,4 @@ PATCHES = 32 * WARPS * 32  # after the stages: 32 bytes for each lane, in which 
 
 
 def slot_bytes(x_rows: int, warps: int) -> int:
-    return x_rows // 8 * warps * PART
+    return x_rows * warps * ROW

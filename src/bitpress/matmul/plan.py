@@ -150,8 +150,15 @@ def for_lossless(
     level: str, own: torch.dtype, shape: torch.Size, dtype: torch.dtype, count: int, machine: Hardware
 ) -> Launch | None:
     blocks, columns = shape.numel() // BLOCK, shape[1]
-    rows, period, x_rows = blocks * BLOCK // columns, BLOCK // gcd(BLOCK, columns), 8 if count <= 8 else 16
-    if not _runs_on(machine, dtype, count) or (level, own) != ("fast", dtype) or columns % 32 or not rows:
+    rows, period, x_rows = (
+        blocks * BLOCK // columns,
+        BLOCK // gcd(BLOCK, columns),
+        2 if count <= 2 else 8 if count <= 8 else 16,
+    )
+    fits = (
+        rows and columns % 32 == 0 and columns <= 1 << 22
+    )  # the kernel counts some rows' columns in 32 bits
+    if not (fits and _runs_on(machine, dtype, count)) or (level, own) != ("fast", dtype):
         return None
     room = (machine.shared_bytes or 227 << 10) - 1024 - job.PATCHES
     slot, batches = job.slot_bytes(x_rows, job.WARPS), -(-count // x_rows)

@@ -273,11 +273,12 @@ def decode_kernel(
 def rows_kernel(
     job: Words, rows: Words, ITEM: tl.constexpr, EXPONENT: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    """For each row that an int64 list names, decodes the blocks that it lies in. rows.py has the layout."""
+    """Decodes the blocks of each row in an int64 list or, without one, of the last `columns` values."""
     wait_for_previous(ARCH)
     named, columns, span, programs = rows
     job, walk, program = find_work(job, (tl.full((), 1, tl.int64),), FIELDS, 1, False)
-    start = tl.load(pointer(named, tl.int64) + program // programs) * columns
+    start = tl.load(pointer(named, tl.int64) + program // programs, named != 0, 0) * columns
+    start = tl.where(named != 0, start, job[COUNT] - columns)
     first, last, blocks = start // BLOCK, start + columns - 1, tl.cdiv(job[COUNT] & -GRANULE, BLOCK)
     block = first + program % programs
     job = (job[0] + (program // programs * span - first) * (BLOCK * ITEM),) + job[1:]
@@ -290,5 +291,6 @@ def rows_kernel(
 
 
 ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
-DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True),)
+# With 56 registers, nine programs fit a processor.
+DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True, registers=lambda c: 56 if c[0] == 2 else 0),)
 ROWS = Kernel(rows_kernel, LANES.value, overlaps=True)

@@ -181,20 +181,12 @@ def _as_operands(x: Words, ARCH: tl.constexpr) -> Words:
 
 
 @triton.jit
-def _add_segment(
-    total: Words,
-    x: Words,
-    both: Words,
-    record: tl.tensor,
-    ROW: tl.constexpr,
-    KIND: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> Words:
-    rests = _read_two(record + ROW * SEGMENT, ARCH)
-    for k in tl.static_range(2):
-        four, w = x[2 * ROW + k], fields.merge_row(both[k], ROW, rests[k], (), ARCH)
-        total = pairs.add_products(total, (four[0], four[2], four[1], four[3]), w, KIND, ARCH)
-    return total
+def _slot_of(
+    named: tl.tensor, ROW: tl.constexpr, first: Words, span: tl.tensor, junk: tl.tensor
+) -> tl.tensor:
+    """`first` is the tile's first slot, and the bytes of each."""
+    row = named >> (4 * ROW) & 15
+    return tl.where(row < span, first[0] + row * first[1], junk)
 
 
 @triton.jit
@@ -219,8 +211,7 @@ def lossless_kernel(
 ) -> None:
     """WHOLE says that rows are whole blocks. Otherwise the last slot takes other programs' sums."""
     PLANES: tl.constexpr = 3 if KIND == kinds.BF16 else 6
-    KEPT: tl.constexpr = X_ROWS // 4  # of a lane's four sums
-    SLOT: tl.constexpr = X_ROWS // 8 * job.WARPS * job.PART
+    SLOT: tl.constexpr = X_ROWS * job.WARPS * job.ROW
     count, x_step, _, columns, _, batches = sizes
     index, last_block = weight[0], weight[4].to(tl.int32)
     stream = index + weight[3], weight[1], weight[2]  # the records, the runs and their bytes
@@ -239,8 +230,9 @@ def lossless_kernel(
     now = tl.full((), 0, tl.int32), (start // BLOCK).to(tl.int32)
     room = sums.find_room(addresses[3], lane, STAGES * job.STAGE + job.PATCHES + SLOTS * SLOT, ARCH)
     patch, slots = room + STAGES * job.STAGE + lane * 8, room + (STAGES * job.STAGE + job.PATCHES)
+    junk = slots + (SLOTS - 1) * SLOT
     for number in tl.range(0, tiles * span, num_stages=1):
-        sums.put(slots + number * SLOT, sums.zeros(lane, X_ROWS), lane >= 0, job.WARPS, ARCH)
+        sums.put(slots + number * SLOT, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
     wait_for_previous(ARCH)
 
     block = tl.minimum(now[1] + own_block, last_block)
@@ -251,17 +243,18 @@ def lossless_kernel(
 
     for phase in tl.range(0, phases, num_stages=1):
         x: Words = ()
-        only_row = (phase * BLOCK - skipped) // columns
-        within_one = (phase * BLOCK >= skipped) & ((phase + 1) * BLOCK - skipped <= (only_row + 1) * columns)
+        marks = 0  # a bit for each segment in which some warp comes to another row
         named = tl.zeros(lane.shape, tl.int32)  # for each segment, a hex digit with its row of the span
         for r in tl.static_range(8):
             at = phase * BLOCK - skipped + r * SEGMENT + column
             if not WHOLE:
                 row = tl.minimum(at.to(tl.uint32) // columns.to(tl.uint32), span.to(tl.uint32)).to(tl.int32)
                 at, named = tl.where(row < span, at - row * columns, 0), named | row << (4 * r)
+                last = (columns * 128 - skipped + phase * BLOCK + (r + 1) * SEGMENT - 32).to(tl.uint32)
+                marks |= (last % columns.to(tl.uint32) < 2 * SEGMENT - 32).to(tl.int32) << r
             for k in tl.static_range(2):
                 x_row = first_x + quad + 8 * k
-                wanted = (x_row < count) & (k < X_ROWS // 8)
+                wanted = (x_row < count) & (quad + 8 * k < X_ROWS) & (8 * k < X_ROWS)
                 x += (load_words(addresses[0] + (x_row * x_step + at) * 2, wanted, 4, ARCH),)
 
         for tile in tl.range(0, tiles, num_stages=1):
@@ -274,29 +267,24 @@ def lossless_kernel(
             entry = load_64(index + block.to(tl.int64) * 8, ARCH)
 
             record = stage + (quad * job.BLOCK_ROOM + column)
-            near_fields, far_fields = _decode_fields(stage, record, patch, PLANES, ARCH)
+            both = _decode_fields(stage, record, patch, PLANES, ARCH)
             if tile == 0:
                 x = _as_operands(x, ARCH)
-            slot, both = slots + tile * span * SLOT, (near_fields, far_fields)
-            if WHOLE or within_one:
-                slot += 0 if WHOLE else only_row * SLOT
-                total = sums.take(slot, sums.zeros(lane, X_ROWS), lane >= 0, ARCH) + sums.zeros(
-                    lane, 16 - X_ROWS
-                )
-                for r in tl.static_range(8):
-                    total = _add_segment(total, x, both, record, r, KIND, ARCH)
-                sums.put(slot, total[:KEPT], lane >= 0, job.WARPS, ARCH)
-            else:
-                total, place = sums.zeros(lane, 16), slot + lane * 0
-                for r in tl.static_range(8):
-                    row = named >> (4 * r) & 15
-                    changes = lane >= 0 if r == 0 else row != named >> max(4 * r - 4, 0) & 15
-                    if r > 0:
-                        sums.put(place, total[:KEPT], changes, job.WARPS, ARCH)
-                    place = tl.where(row < span, slot + row * SLOT, slots + (SLOTS - 1) * SLOT)
-                    total = sums.take(place, total[:KEPT], changes, ARCH) + total[KEPT:]
-                    total = _add_segment(total, x, both, record, r, KIND, ARCH)
-                sums.put(place, total[:KEPT], lane >= 0, job.WARPS, ARCH)
+            slot = slots + tile * span * SLOT
+            place = _slot_of(named, 0, (slot, SLOT), span, junk) if not WHOLE else slot
+            total = sums.take(place, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
+            rests = _read_two(record, ARCH)
+            for r in tl.static_range(8):
+                later = _read_two(record + (r + 1) * SEGMENT, ARCH) if r < 7 else rests
+                if not WHOLE and r > 0 and marks >> r & 1 != 0:
+                    moved = _slot_of(named, r, (slot, SLOT), span, junk)
+                    sums.put(place, total, moved != place, X_ROWS, job.WARPS, ARCH)
+                    total, place = sums.take(moved, total, moved != place, X_ROWS, job.WARPS, ARCH), moved
+                for k in tl.static_range(2):
+                    four, w = x[2 * r + k], fields.merge_row(both[k], r, rests[k], (), ARCH)
+                    total = pairs.add_products(total, (four[0], four[2], four[1], four[3]), w, KIND, ARCH)
+                rests = later
+            sums.put(place, total, lane >= 0, X_ROWS, job.WARPS, ARCH)
             stage, other = other, stage
             if STAGES == 1 and left > 0:
                 tl.debug_barrier()

@@ -67,7 +67,7 @@ def quantized_kernel(
     STEP: tl.constexpr = 64 * PARTS  # bytes of a row
     HEIGHT: tl.constexpr = 8 * TILES * WARPS // PARTS
     X_GROUPS: tl.constexpr = X_ROWS // 8
-    SLOT: tl.constexpr = X_GROUPS * PARTS * job.PART
+    SLOT: tl.constexpr = X_ROWS * PARTS * job.ROW
     STAGE: tl.constexpr = X_ROWS * STEP * OCTETS
     SCALE_BYTES: tl.constexpr = SCALE % kinds.WIDTHS // 8
     # One load takes both of a lane's scales.
@@ -110,7 +110,7 @@ def quantized_kernel(
     origin = codes + row.to(tl.int64) * code_row_step, row, length, columns
     totals: Words = ()  # for each two tiles and eight rows of x
     for _k in tl.static_range((TILES + 1) // 2 * X_GROUPS):
-        totals += (sums.zeros(lane, 8 * min(TILES, 2)),)
+        totals += (sums.zeros(lane, 2 * min(TILES, 2)),)
 
     early: Words = ()
     early_x: Words = ()
@@ -162,7 +162,7 @@ def quantized_kernel(
         total: Words = ()
         for k in tl.static_range(X_GROUPS):
             total += totals[t // 2 * X_GROUPS + k][2:] if t % 2 else totals[t // 2 * X_GROUPS + k][:2]
-        sums.put(room + (team * TILES + t) * SLOT, total, lane >= 0, PARTS, ARCH)
+        sums.put(room + (team * TILES + t) * SLOT, total, lane >= 0, X_ROWS, PARTS, ARCH)
     if PAIRED and SCALE == kinds.E4M3:
         factor *= pairs.e2m1_factor(KIND) / lift(KIND)
     places, last = (first_x, first, own, 1, 1), factor if PAIRED else 1.0

@@ -22,31 +22,58 @@ def find_room(scratch: tl.tensor, lane: tl.tensor, BYTES: tl.constexpr, ARCH: tl
 
 
 @triton.jit
-def zeros(lane: tl.tensor, X_ROWS: tl.constexpr) -> Words:
+def zeros(lane: tl.tensor, COUNT: tl.constexpr) -> Words:
     sums: Words = ()
-    for _ in tl.static_range(X_ROWS // 4):
+    for _ in tl.static_range(COUNT):
         sums += (tl.zeros(lane.shape, tl.float32),)
     return sums
 
 
 @triton.jit
-def put(slot: tl.tensor, sums: Words, wanted: tl.tensor, PARTS: tl.constexpr, ARCH: tl.constexpr) -> None:
-    """PARTS neighbouring warps share a slot."""
-    own = tl.arange(0, sums[0].shape[0]) % (32 * PARTS) * 8
-    for k in tl.static_range(0, len(sums), 2):
-        both = as_bits(sums[k]).to(tl.uint64) | as_bits(sums[k + 1]).to(tl.uint64) << 32
-        shared.store(slot + (k // 2 * PARTS * job.PART + own), both, wanted, ARCH)
+def _own(wanted: tl.tensor, X_ROWS: tl.constexpr, PARTS: tl.constexpr) -> Words:
+    """Where a lane's first two sums lie in a slot that PARTS neighbouring warps share, if it has any."""
+    lane = tl.arange(0, wanted.shape[0])
+    if X_ROWS < 8:
+        place, wanted = (
+            lane // 32 % PARTS * (X_ROWS * job.ROW) + lane % 32 * 8,
+            wanted & (lane % 32 < 4 * X_ROWS),
+        )
+    else:
+        place = lane % (32 * PARTS) * 8
+    return place, wanted
 
 
 @triton.jit
-def take(slot: tl.tensor, others: Words, wanted: tl.tensor, ARCH: tl.constexpr) -> Words:
-    """A lane's own sums from a slot, or else `others`."""
-    LANES: tl.constexpr = others[0].shape[0]
+def put(
+    slot: tl.tensor,
+    sums: Words,
+    wanted: tl.tensor,
+    X_ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    own, wanted = _own(wanted, X_ROWS, PARTS)
+    for k in tl.static_range((X_ROWS + 7) // 8):
+        both = as_bits(sums[2 * k]).to(tl.uint64) | as_bits(sums[2 * k + 1]).to(tl.uint64) << 32
+        shared.store(slot + (k * PARTS * 8 * job.ROW + own), both, wanted, ARCH)
+
+
+@triton.jit
+def take(
+    slot: tl.tensor,
+    others: Words,
+    wanted: tl.tensor,
+    X_ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """What a lane has `put` in a slot, or else `others`."""
+    own, wanted = _own(wanted, X_ROWS, PARTS)
     sums: Words = ()
-    for k in tl.static_range(len(others)):
-        place = slot + (k // 2 * 8 * LANES + k % 2 * 4 + tl.arange(0, LANES) * 8)
+    for k in tl.static_range((X_ROWS + 7) // 8 * 2):
+        place = slot + (k // 2 * PARTS * 8 * job.ROW + k % 2 * 4 + own)
         sums += (as_float(shared.load_if(place, wanted, as_bits(others[k]), ARCH)),)
-    return sums
+    return sums + others[len(sums) :]
 
 
 @triton.jit
@@ -69,6 +96,7 @@ def finish(
     Row n of a slot's tile is the weight's row `first + (slot // span * 8 + n) * period + slot % span`. Rows
     before `own` are another program's. With TURNED, a quad's sums are of one row of the weight, not of x.
     """
+    EACH: tl.constexpr = 8 * min(X_ROWS, 8)  # sums that a warp has side by side
     out, bias, count, rows, out_step = addresses[1], addresses[2], sizes[0], sizes[2], sizes[4]
     first_x, first, own, span, period = places
     tl.debug_barrier()
@@ -77,11 +105,11 @@ def finish(
         slot, x_row = item // (X_ROWS * 8), first_x + item // 8 % X_ROWS
         row = first + (slot // span * 8 + item % 8) * period + slot % span
         inside = (slot < slots) & (x_row < count) & (row >= own) & (row < rows)
-        within = item % 8 * 8 + item // 8 % 8 if TURNED else item % 64
-        part = first_slot + tl.where(inside, item // 64 * (PARTS * job.PART) + within * 4, 0)
+        within = item % 8 * 8 + item // 8 % 8 if TURNED else item % EACH
+        part = first_slot + tl.where(inside, item // EACH * (PARTS * EACH * 4) + within * 4, 0)
         total = as_float(shared.read(part, 32, ARCH))
         for warp in tl.static_range(1, PARTS):
-            total += as_float(shared.read(part + warp * job.PART, 32, ARCH))
+            total += as_float(shared.read(part + warp * EACH * 4, 32, ARCH))
         total = total * factor + load_number(bias, row, inside & (bias != 0), KIND, ARCH)
         store_values(
             out + (x_row * out_step + row) * (KIND % kinds.WIDTHS // 8), (total,), inside, KIND, ARCH
