@@ -60,7 +60,7 @@ if __name__ == "__main__":
     if device == "cpu":
         torch.set_num_threads(1)
         for format in ("int4", "nvfp4", "mxfp4", "fp8", "int8", "lossless"):
-            measure(run, real, format, (4096, 4096), [1, 4, 12, 64], "host", True)
+            measure(run, real, format, (4096, 4096), [1, 4, 64], "host", True)
     else:
         for shape in MAIN:
             for format in FORMATS:

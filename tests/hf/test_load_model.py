@@ -161,7 +161,7 @@ def test_the_experts_of_gpt_oss(place, tmp_path, monkeypatch):
     assert model.model.layers[0].mlp.experts.down_proj.nbytes == 4 * 128 * 64 * 17 // 32
     assert_logits(model, dense)
     monkeypatch.setattr(bp.quant.QuantizedTensor, "dequantize", None)
-    assert model(IDS[:1].to(place)).logits.isfinite().all()
+    assert model(IDS[:1, :4].to(place)).logits.isfinite().all()
 
 
 def test_a_quantized_checkpoint_in_another_format(tmp_path):

@@ -93,7 +93,7 @@ def test_few_rows_expand_no_weight(monkeypatch):
     monkeypatch.setattr("bitpress.lossless.rows.decompress", None)
     for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
         with mode():
-            assert model(ids[:1]).isfinite().all()
+            assert model(ids[:1, :4]).isfinite().all()
 
 
 def test_layers_that_stay_lossless():

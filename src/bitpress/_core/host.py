@@ -118,6 +118,19 @@ def fill_16(_: Any, target: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts to bring a line into the cache. Any address will do."""
+
+    def build(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTE_POINTER), word(0), word(3), word(1)])
+
+    return types.none(types.int64), build
+
+
+@intrinsic
 def load_64(_: Any, address: Any) -> Any:
     """An int64 from any address."""
 

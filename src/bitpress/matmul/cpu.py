@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from bitpress._core import kinds
-from bitpress._core.host import Row, inlined, kernel, part, pointer, stack_bytes
+from bitpress._core.host import Row, inlined, kernel, part, pointer, prefetch, stack_bytes
 from bitpress._core.host_elements import to_float, widen
 from bitpress.lossless.fast.cpu import decode_range
 from bitpress.lossless.fast.layout import BLOCK
@@ -112,6 +112,8 @@ def add_quantized(
                 per_group(base, variant.scale, variant.tiled, group, groups, spare, few)
                 repeat(few, word, count, length, scales)
                 codes = at.codes + row * sizes.code_row_step + 4 * word
+                for line in range(0, 4 * count, 64):
+                    prefetch(codes + 2 * sizes.code_row_step + line)
                 sums[x_row, row] += _dot(element, (codes, planes, scales, zeros, count))
 
 

@@ -20,15 +20,15 @@ from bitpress.quant.tensor import QuantizedTensor
 
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 
-# Rows of x. The kernel for quantized weights decodes for each anew, and floats take longer.
-_MOST_ROWS, _MOST_ON_FLOAT_CODES = 12, 6
+# The most rows of x. The kernel for quantized weights decodes for each anew, and floats take longer.
+_ON_LOSSLESS, _ON_INTEGERS, _ON_FLOATS = 12, 8, 4
 _GRAIN = 1 << 19  # weights that are worth a thread
 
 
 def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor | None:
     """The product, or None if expanding the weight is the faster or the only way."""
     rows, columns = weight.shape
-    if x.numel() > _MOST_ROWS * columns:
+    if x.numel() > _ON_LOSSLESS * columns:
         return None
     inputs = x.detach().reshape(-1, columns).float().contiguous().numpy()
     sums, grain = np.zeros((len(inputs), rows), np.float32), -(-_GRAIN // columns)
@@ -38,7 +38,7 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
         _add_lossless(inputs, sums, weight, grain)
     else:
         format = weight.format
-        slow = "int" not in format.element and len(inputs) > _MOST_ON_FLOAT_CODES
+        slow = len(inputs) > (_ON_INTEGERS if "int" in format.element else _ON_FLOATS)
         if slow or weight.group_index is not None or format.transposed:
             return None
         if gcd(columns, format.block[1]) % 8 or (weight.codes.data_ptr() | weight.codes.shape[1]) % 4:
