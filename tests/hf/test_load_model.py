@@ -206,6 +206,9 @@ def test_checkpoints_that_cannot_be_loaded(tmp_path):
     for option in ("device_map", "revision", "torch_dtype", "quantization_config"):
         with pytest.raises(TypeError, match=f"takes no {option}"):
             bp.hf.load_model(tmp_path, **{option: "auto"})
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": "7"}')
+    with pytest.raises(ValueError, match=r"refuses generation_config\.json"):
+        bp.hf.load_model(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "unheard-of"}')
     with pytest.raises(ValueError, match="no model of type 'unheard-of'"):
         bp.hf.load_model(tmp_path)

@@ -76,7 +76,10 @@ def _pending_model(
             raise TypeError(f"load_model takes no {option}, and {type(config).__name__} has no such field")
         setattr(config, option, options.pop(option))
     if settings := checkpoint._files.json("generation_config.json"):
-        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(settings))
+        try:
+            options["generation_config"] = transformers.GenerationConfig.from_dict(settings)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}: transformers refuses generation_config.json: {error}") from None
     model, report = kind.from_pretrained(
         None,
         config=config,
