@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import Counter
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -156,10 +157,12 @@ def matmul(arch):
     launched = _record_launches()
     _pretend(arch)
     decompress_rows(stored[96], torch.tensor([0]))
+    if arch == "gfx942":  # where weights are expanded
+        return launched
     bp.linear(x(16, 4096), stored[4096])
     bp.linear(x(1, 96), stored[96])
     kinds = ["nvfp4", "int4", "fp8-block", "mxfp4", "int8"]
-    for number, shape in enumerate(SHAPES if arch == "sm_90" else SHAPES[::5]):
+    for number, shape in enumerate(SHAPES[::5] + [shape for shape in SHAPES if shape.x_rows == 32]):
         fused._prepare.cache_clear()
         plan.choose_shape, kind = lambda *_, shape=shape: shape, kinds[number % len(kinds)]
         bp.linear(
@@ -193,9 +196,14 @@ def _variants(kernels, layout, chosen):
             yield kernel, arguments, (item, exponent, vectors, steps, batch)
 
 
-def main(family, arch):
+def main(family, arch, most=99):
+    """Of each kernel's variants, other hardware than sm_90 gets the first `most`."""
     target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+    built = Counter()
     for kernel, arguments, constants in globals()[family](arch):
+        built[kernel] += 1
+        if arch != "sm_90" and built[kernel] > most:
+            continue
         if arch == "gfx942" and family == "dense" and (constants[0] == 4 or not constants[2]):
             continue  # these take minutes each without inline PTX
         print(

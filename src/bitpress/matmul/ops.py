@@ -77,6 +77,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     return (
         grad @ expand_op(tensors, ctx.numbers, grad.dtype) if for_x else None,
         grad.flatten(0, -2).sum(0) if for_bias and grad.dim() > 1 else grad if for_bias else None,
+        # torch takes a list with a None in it for one plain argument.
         None if any(part is None for part in tensors) else [None] * len(tensors),
         None,
     )

@@ -73,7 +73,10 @@ def transposed(q: QuantizedTensor) -> QuantizedTensor:
 
 def repack(q: QuantizedTensor) -> Piece:
     """Sorts scattered groups of columns into runs, as the fused kernel needs them. No value changes."""
-    format, (rows, columns) = q.format, q.shape
+    format, (rows, columns), parts = q.format, q.shape, q._parts()
+    # The matrices of a stack share these, and a state dict with shared tensors cannot be saved.
+    own = [part.clone() if isinstance(part, torch.Tensor) else part for part in parts[3:]]
+    q = q._of(q._layout, [*parts[:3], *own])
     if q.group_index is None or format.transposed or format.high_first or not format.block[1]:
         return Piece.of(q)
     groups, order = q.group_index.sort(stable=True)

@@ -226,7 +226,7 @@ def _addmm(
 
 
 def _bmm(x: torch.Tensor, weight: Any) -> torch.Tensor | None:
-    if isinstance(x, SmallWeight) or len(weight.matrices) != len(x) or weight.traits.bit_identical:
+    if isinstance(x, SmallWeight) or not 0 < len(x) == len(weight.matrices) or weight.traits.bit_identical:
         return None
     return torch.stack([aten.mm(x[k], _select(weight, 0, k)) for k in range(len(x))])
 

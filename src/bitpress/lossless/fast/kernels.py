@@ -291,6 +291,8 @@ def rows_kernel(
 
 
 ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
-# With 56 registers, nine programs fit a processor.
-DECODE = (Kernel(decode_kernel, LANES.value, overlaps=True, registers=lambda c: 56 if c[0] == 2 else 0),)
+# With 56 registers for 2-byte values, nine programs fit a processor.
+DECODE = (
+    Kernel(decode_kernel, LANES.value, overlaps=True, registers={90: lambda c: 56 if c[0] == 2 else 0}),
+)
 ROWS = Kernel(rows_kernel, LANES.value, overlaps=True)
