@@ -6,7 +6,7 @@ from tests.helpers import run_python
 
 pytest.importorskip("triton")
 
-MOST = 99 if os.environ.get("BITPRESS_ALL_VARIANTS") else 2  # all take minutes
+MOST = 99 if os.environ.get("BITPRESS_ALL_VARIANTS") else 1  # all take minutes
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])

@@ -84,7 +84,8 @@ class Reader:
 
     def dense(self, x: Pending, dtype: torch.dtype | None = None) -> torch.Tensor:
         if x.func in _COPIES:  # so that quantized values are rounded once, and to the model's dtype
-            return self.dense(x.args[0], dtype or x.dtype)
+            value = self.dense(x.args[0], dtype or x.dtype)
+            return value.contiguous() if x.is_contiguous() else value
         return densify(self._whole(x), dtype or x.dtype)
 
     def _whole(self, x: Pending) -> Value:
@@ -101,7 +102,8 @@ class Reader:
 
         if func in _COPIES:
             return self.pieces(args[0], index, turned)
-        if func in _TURNS and {dim(1), dim(2, 1)} == {rank - 2, rank - 1}:
+        swapped = func is aten.permute.default and list(args[1]) == [*range(rank - 2), rank - 1, rank - 2]
+        if swapped or (func in _TURNS and {dim(1), dim(2, 1)} == {rank - 2, rank - 1}):
             return self.pieces(args[0], index, not turned)
         if func is aten.stack.default and index is not None and dim(1) == 0:
             return self.pieces(args[0][index], None, turned)
