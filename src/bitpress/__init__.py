@@ -51,7 +51,8 @@ if TYPE_CHECKING:
     from bitpress.select.indices import topk_indices as topk_indices
     from bitpress.select.ops import topk as topk
 else:
-    __all__ = [*_HOMES, *_FAMILIES]
+    # A star import must not need transformers, or hide torch's `nn`.
+    __all__ = [*_HOMES, *(name for name in _FAMILIES if name not in ("hf", "nn"))]
 
     def __getattr__(name: str) -> object:
         if name in _FAMILIES:
