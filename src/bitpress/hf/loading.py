@@ -142,24 +142,24 @@ def _small(target: Target, device: torch.device, largest: int) -> SmallWeight:
 
 def _matrix(values: list[Value], format: str, dtype: torch.dtype, join: bool) -> pieces.Matrix:
     """Empties `values`, so that each is freed once it has been used."""
-    if join and len(values) > 1 and not any(_as_it_is(value, format) for value in values):
+    if join and len(values) > 1 and not any(_stays(value, format) for value in values):
         values.append(torch.cat([densify(values.pop(0), dtype) for _ in range(len(values))]))
     matrix: pieces.Matrix = ()
     while values:
-        kept = _as_it_is(values[0], format)
-        matrix += kept or (pieces.shrink(densify(values[0], dtype), format),)
-        del values[0]
+        matrix += _pieces_of(values.pop(0), format, dtype)
     return matrix
 
 
-def _as_it_is(value: Value, format: str) -> pieces.Matrix:
+def _stays(value: Value, format: str) -> bool:
     if isinstance(value, SmallWeight):
-        return value.matrices[0] if value._is_matrix(False) and value._satisfies(format) else ()
-    return (
-        (pieces.repack(value),)
-        if isinstance(value, QuantizedTensor) and pieces.satisfies(value, format)
-        else ()
-    )
+        return value._is_matrix(False) and value._satisfies(format)
+    return isinstance(value, QuantizedTensor) and pieces.satisfies(value, format)
+
+
+def _pieces_of(value: Any, format: str, dtype: torch.dtype) -> pieces.Matrix:
+    if not _stays(value, format):
+        return (pieces.shrink(densify(value, dtype), format),)
+    return value.matrices[0] if isinstance(value, SmallWeight) else (pieces.repack(value),)
 
 
 def _fill_the_rest(model: torch.nn.Module, device: torch.device) -> None:

@@ -116,9 +116,10 @@ def find_targets(
     }
     targets = []
     for places in tied.values():
-        weight = Target(places, Traits(format)).weight
+        first, owner, own_name = places[0]
+        weight = owner.get_parameter(own_name)
         if isinstance(weight, torch.nn.parameter.UninitializedParameter):
-            raise ValueError(f"{places[0][0]} has no values yet; call the model once first")
+            raise ValueError(f"{first} has no values yet; call the model once first")
         turned = [t for _, module, name in places if (t := _is_turned(module, name, weight)) is not None]
         owners = {
             full.rsplit(".", depth)[0] for full, _, _ in places for depth in range(1, full.count(".") + 1)

@@ -167,8 +167,5 @@ def sieve(
         )
         passes = _mark(bits * 0, to_float(bits, 0, KIND), bound, 0, LARGEST, ARCH) != 0
         append(room + job.COUNT, candidates, bits, index, passes & (index < length), KIND, CAPACITY, ARCH)
-    if ARCH > 0:
-        shared.wait_for_fetches(ARCH)
-    else:
-        tl.debug_barrier()
+    shared.wait_for_fetches(ARCH)
     return shared.read(room + job.COUNT, 32, ARCH)
