@@ -6,7 +6,6 @@ from pydoc_data.topics import topics
 
 import torch
 import transformers
-from transformers.models.llama import modeling_llama as llama
 
 import bitpress as bp
 from benchmarks import harness
@@ -44,20 +43,21 @@ def decode_step(model):
 
 
 def decoding(run, layers=32):
-    """With transformers' own small operators, and with its norms and rotation compiled."""
-    plain = llama.LlamaRMSNorm.forward, llama.apply_rotary_pos_emb
-    variants = {"plain": plain, "fused": [torch.compile(f, dynamic=False) for f in plain]}
+    """With transformers' own small operators, and with the whole step under `torch.compile`."""
     for format in (None, *FORMATS):
         if run.wants(f"decode {format}"):
-            model, speeds = random_llama(layers), {}
-            model = bp.nn.compress_model(model, format) if format else model
-            for name, (llama.LlamaRMSNorm.forward, llama.apply_rotary_pos_emb) in variants.items():
-                speeds[name] = 1 / harness.graph([decode_step(model)])
-            llama.LlamaRMSNorm.forward, llama.apply_rotary_pos_emb = plain
+            torch.compiler.reset()
+            model = bp.nn.compress_model(random_llama(layers), format) if format else random_llama(layers)
             step = decode_step(model)
+            step()  # allocates the cache
+            compiled = torch.compile(step, fullgraph=True, dynamic=False)
+            compiled()
+            speeds = {
+                name: 1 / harness.graph([call]) for name, call in [("plain", step), ("compiled", compiled)]
+            }
             speeds["eager"] = 1 / harness.host([lambda step=step: (step(), torch.cuda.synchronize())])
             run.add(work="decode", format=format or "bf16", mib=weight_mib(model), **speeds)
-            del model, step
+            del model, step, compiled
 
 
 def loading(run):

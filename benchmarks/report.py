@@ -176,14 +176,14 @@ def tiling_table(rows):
             row["work"] if row["who"] == "uncut" else "",
             row["who"],
             *(number_text(row[name]) for name in ("ms", "peak_mib")),
-            *(cell(row, "predicted_mib", "{:,.0f}"), cell(row, "extra_work", "{:.0%}")),
+            *(cell(row, name, "{:,.0f}") for name in ("predicted_mib", "first_mib", "predicted_first_mib")),
+            cell(row, "extra_work", "{:.0%}"),
             *(cell(row, "error", "{:.1%}"), cell(row, "plan_s", "{:.2f}")),
         ]
         for row in rows
     ]
-    return markdown(
-        ["work", "by", "ms", "peak, MiB", "predicted", "extra work", "error", "planning, s"], lines, 6
-    )
+    peaks = ["peak, MiB", "predicted", "first call", "predicted"]
+    return markdown(["work", "by", "ms", *peaks, "extra work", "error", "planning, s"], lines, 8)
 
 
 def linear_table(rows):
@@ -228,8 +228,8 @@ def model_tables(rows):
     return {
         "decode_table": table(
             "decode",
-            ["weights, MiB", "graph", "graph, fused norms", "eager"],
-            numbers("mib", "plain", "fused", "eager"),
+            ["weights, MiB", "graph", "graph, compiled", "eager"],
+            numbers("mib", "plain", "compiled", "eager"),
         ),
         "load_table": table("load", ["final", "peak", "largest tensor"], numbers("mib", "peak", "largest")),
         "perplexity_table": table(

@@ -32,29 +32,41 @@ def super_resolution():
     return torch.nn.Sequential(conv(3, 64), body, *double, conv(64, 3))
 
 
-def observe(call):
-    """The peak and the result of a second call, and the median seconds of that and two more."""
-    call()
+def once(call):
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before, start = torch.cuda.memory_allocated(), time.perf_counter()
     result = call()
     torch.cuda.synchronize()
-    first, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
-    more = [harness.host([lambda: (call(), torch.cuda.synchronize())], 1, False) for _ in range(2)]
-    return statistics.median([first, *more]), peak, getattr(result, "sample", result).float()
+    return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before, result
+
+
+def observe(call):
+    """The peak of a first call, and the median seconds, the peak and the result of three more."""
+    torch._C._cuda_clearCublasWorkspaces()
+    first = once(call)[1]
+    seconds, peaks, results = zip(*(once(call) for _ in range(3)), strict=True)
+    return first, statistics.median(seconds), max(peaks), getattr(results[0], "sample", results[0]).float()
 
 
 def measure(run, work, function, inputs, shares, tiles=None):
     """The budgets are the uncut peak over each of `shares`."""
-    seconds, uncut, expected = observe(partial(function, *inputs))
+    _, seconds, uncut, expected = observe(partial(function, *inputs))
     run.add(work=work, who="uncut", ms=1e3 * seconds, peak_mib=uncut / MIB)
 
     def add(who, call, **more):
-        seconds, peak, got = observe(call)
+        first, seconds, peak, got = observe(call)
         error = float((got - expected).norm() / expected.norm())
-        run.add(work=work, who=who, ms=1e3 * seconds, peak_mib=peak / MIB, error=error, **more)
-        return peak
+        run.add(
+            work=work,
+            who=who,
+            ms=1e3 * seconds,
+            peak_mib=peak / MIB,
+            first_mib=first / MIB,
+            error=error,
+            **more,
+        )
+        return first, peak
 
     if tiles:
         tiles.enable_tiling()
@@ -64,11 +76,13 @@ def measure(run, work, function, inputs, shares, tiles=None):
         small, start = tiling.fit(function, uncut / share), time.perf_counter()
         plan = small.plan(*inputs)
         facts = {
-            "predicted_mib": plan.peak / MIB,
+            "predicted_mib": (plan.peak - plan.workspace) / MIB,
+            "predicted_first_mib": plan.peak / MIB,
             "extra_work": plan.extra_work,
             "plan_s": time.perf_counter() - start,
         }
-        assert add(f"`fit`, 1 / {share}", partial(small, *inputs), **facts) <= plan.peak
+        first, later = add(f"`fit`, 1 / {share}", partial(small, *inputs), **facts)
+        assert max(first, later + plan.workspace) <= plan.peak
 
 
 def cases():

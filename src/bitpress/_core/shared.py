@@ -43,6 +43,12 @@ def read(address: tl.tensor, BITS: tl.constexpr, ARCH: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def read_short(address: tl.tensor, BYTES: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """1, 2 or 4 bytes as a uint32."""
+    return load(address, 8 * BYTES) if ARCH > 0 else access.load(address, None, BYTES, ARCH)
+
+
+@triton.jit
 def read_if(address: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """A uint64, which is undefined where it is not wanted."""
     if ARCH > 0:
@@ -161,19 +167,24 @@ def fetch(
 
 
 @triton.jit
-def fetch_or_clear(address: tl.tensor, source: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> None:
-    """A `fetch` of 16 bytes that writes zeros where it is not wanted."""
+def fetch_or_clear(
+    address: tl.tensor, source: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """A `fetch` that writes zeros where it is not wanted."""
     if ARCH > 0:
+        CACHE: tl.constexpr = "cg" if BYTES == 16 else "ca"
         tl.inline_asm_elementwise(
-            "cp.async.cg.shared.global [$1], [$2], 16, $3;",
+            f"cp.async.{CACHE}.shared.global [$1], [$2], {BYTES}, $3;",
             "=r,r,l,b",
             [address, source, wanted == 0],
             tl.int32,
             False,
             1,
         )
-    else:
+    elif BYTES == 16:
         access.store_words(address, access.load_words(source, wanted, 4, ARCH), address == address, ARCH)
+    else:
+        access.store(address, access.load(source, wanted, 4, ARCH), address == address, 4, ARCH)
 
 
 @triton.jit
@@ -197,6 +208,20 @@ def wait_for_fetches(ARCH: tl.constexpr) -> None:
     if ARCH > 0:
         tl.inline_asm_elementwise("cp.async.wait_all;", "=r", [], tl.int32, False, 1)
     tl.debug_barrier()
+
+
+@triton.jit
+def wait_for_earlier_fetches(LATER: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Ends all groups of fetches but the last LATER. `close_fetches` makes a group."""
+    if ARCH > 0:
+        tl.inline_asm_elementwise(f"cp.async.wait_group {LATER};", "=r", [], tl.int32, False, 1)
+    tl.debug_barrier()
+
+
+@triton.jit
+def close_fetches(ARCH: tl.constexpr) -> None:
+    if ARCH > 0:
+        tl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

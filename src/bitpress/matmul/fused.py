@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import gcd
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
     """The product, or None if expanding the weight is the faster or the only way."""
     if isinstance(weight, QuantizedTensor):
         at = weight._addresses()
-        found = plan.for_quantized, (weight._layout, not (at[0] % 16 or at[1] % 2))
+        found = plan.for_quantized, (weight._layout, 0 if at[0] % 16 else gcd(at[1], 4))
         addresses: tuple[int, ...] = at[0], at[1], at[2], at[5], at[6]
     else:
         level, dtype, shape, fixed, runs = weight._parts

@@ -1,6 +1,6 @@
 """Chooses how the fused kernels share out a product, and whether they beat expanding.
 
-Times are in microseconds, as measured on an H100. Up to FEW rows of x are always fused.
+Times are in microseconds, as measured on an H100. Up to FEW rows of x are always fused with quantized weights.
 """
 
 from math import gcd
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
     parts: int
     warps: int
     early: bool = False
-    staged: bool = False
+    stages: int = 0
     registers: int = 128
 
     @property
@@ -66,7 +66,7 @@ _LADDERS = {
         (0, Shape(8, 2, 16, 16, early=True)),
     ],
     FEW: [
-        (1.5, Shape(16, 4, 2, 8, early=True, staged=True)),
+        (1.5, Shape(16, 4, 2, 8, early=True, stages=3)),
         (1.5, Shape(16, 8, 4, 4, early=True, registers=255)),
         (1.4, Shape(16, 4, 8, 8)),
         (0.7, Shape(16, 4, 16, 16)),
@@ -75,7 +75,7 @@ _LADDERS = {
 }
 # For more rows: the programs that a processor runs at once, and their time for 1,024 columns of 4 bits.
 _WAVES = {
-    Shape(32, 4, 2, 8, early=True, staged=True): (2, 9.1),
+    Shape(32, 4, 2, 8, early=True, stages=3): (2, 9.1),
     Shape(32, 8, 4, 4, registers=255): (2, 5.3),
     Shape(32, 8, 8, 8, registers=255): (1, 3.7),
     Shape(32, 4, 8, 8, registers=255): (1, 1.9),
@@ -109,8 +109,9 @@ def choose_shape(rows: int, columns: int, count: int, effort: float, processors:
 
 
 def for_quantized(
-    layout: Layout, aligned: bool, dtype: torch.dtype, count: int, machine: Hardware
+    layout: Layout, alignment: int, dtype: torch.dtype, count: int, machine: Hardware
 ) -> Launch | None:
+    """`alignment` is that of the scales' address, up to 4, or 0 unless the codes' is 16."""
     format, (rows, columns) = layout.format, layout.shape
     if (
         not _runs_on(machine, dtype, count)
@@ -122,7 +123,7 @@ def for_quantized(
     element, scale, kind = ELEMENTS[format.element], SCALES[layout.scale_dtype], FLOATS[dtype]
     unit = 128 // format.bits
     groups = unit // gcd(unit, format.block[1])
-    aligned = aligned and columns % unit == 0 and layout.stored[1] % 16 == 0
+    aligned = alignment > 1 and columns % unit == 0 and layout.stored[1] % 16 == 0
     paired = format.bits == 4 and (
         scale in (kinds.E4M3, kinds.E8M0) if element == kinds.E2M1 else scale == kind
     )
@@ -134,15 +135,22 @@ def for_quantized(
         shape = Shape(8 if count <= 8 else 16, 1, 8, 8) if count <= FEW else None
     if shape is None:
         return None
-    stages = 2 * shape.x_rows * shape.parts * 1024 // format.bits
-    room = max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stages * shape.staged)
+    step, scale_step = 512 * shape.parts // format.bits, 0  # columns, and bytes of their scales
+    across, width = format.grid(rows, columns)[1], layout.scale_dtype.itemsize
+    plain = format.block[0] == 1 and not (format.tiled_scales or layout.has_zero_points)
+    if shape.stages and plain and format.block[1] and step % format.block[1] == 0:
+        scale_step = step // format.block[1] * width
+        scale_step *= gcd(scale_step, across * width, alignment) == 4
+    stage = 2 * step * shape.x_rows + 64 * shape.parts * shape.height
+    stage += scale_step and max(scale_step * shape.height, 128 * shape.warps)
+    room = max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stage * shape.stages)
     constants = (
         *(element, scale, kind, *format.block, format.high_first, format.tiled_scales),
         *(layout.global_scales > 0, format.global_divides, layout.has_zero_points),
-        *(paired, groups, aligned, room, *shape),
+        *(paired, groups, aligned, scale_step, stage, room, *shape),
     )
     sizes = count, columns, rows, columns, rows, -(-count // shape.x_rows)
-    numbers = layout.stored[1], format.grid(rows, columns)[1]
+    numbers = layout.stored[1], across
     return Launch("quantized", shape.programs(rows, count), sizes, numbers, tuple(map(int, constants)), room)
 
 
@@ -163,7 +171,9 @@ def for_lossless(
     room = (machine.shared_bytes or 227 << 10) - 1024 - job.PATCHES
     slot, batches = job.slot_bytes(x_rows, job.WARPS), -(-count // x_rows)
     stages = 2 if room >= 2 * job.STAGE + 4 * slot else 1
-    slots = (room - stages * job.STAGE) // slot
+    folded = job.FOLDED * (period == 1 and x_rows == 16)
+    spare, slot = (slot, folded) if folded else (0, slot)
+    slots = (room - stages * job.STAGE - spare) // slot
 
     def estimate(span: int, tiles: int) -> tuple[float, int, int, int]:
         programs = batches * (period // span) * -(-rows // (8 * tiles * period))
@@ -175,14 +185,15 @@ def for_lossless(
     time, programs, span, tiles = min(
         estimate(span, tiles) for span in spans for tiles in range(1, (slots - (period > 1)) // span + 1)
     )
-    if count > FEW and time > 1.25 * expanding_time(shape.numel()):
+    if time > 1.25 * expanding_time(shape.numel()):
         return None
+    room = stages * job.STAGE + job.PATCHES + slots * slot + spare
     records = plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD
     return Launch(
         "lossless",
         programs,
         (count, columns, rows, columns, shape[0], batches),
         (records, blocks - 1, period, span, tiles),
-        (FLOATS[dtype], int(period == 1), x_rows, slots, stages),
-        stages * job.STAGE + job.PATCHES + slots * slot,
+        (FLOATS[dtype], int(period == 1), x_rows, slot, stages, room),
+        room,
     )

@@ -26,11 +26,15 @@ _BLAS_WORKSPACE = 33 * MIB  # that torch takes, and keeps, at a stream's first m
 
 @dataclass(frozen=True)
 class Plan:
-    """How a call will run. `peak` bounds the bytes that it allocates, its result included."""
+    """How a call will run. `peak` bounds the bytes that it allocates, its result included.
+
+    `workspace` of them are cuBLAS's, which only a stream's first matrix product takes.
+    """
 
     budget: int
     peak: int
     untouched_peak: int  # an estimate from above for the module's own call
+    workspace: int = 0
     extra_work: float = 0.0  # from recomputing, as a share of the uncut work
     bands: tuple[int, ...] = ()  # of each sweep
     whole: tuple[str, ...] = ()  # operators that could not be cut
@@ -43,6 +47,8 @@ class Plan:
 
     def __str__(self) -> str:
         head = f"budget {format_bytes(self.budget)}, predicted peak {format_bytes(self.peak)}"
+        if self.workspace:
+            head += f", or {format_bytes(self.peak - self.workspace)} once cuBLAS has its workspace"
         if self.untouched:
             return f"{head}: the module runs untouched"
         whole = ", ".join(f"{name} ({count})" for name, count in Counter(self.whole).items())
@@ -118,7 +124,8 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
     """`axes` are tried in turn for convolutions, where None is the height."""
     on_gpu = [node for node in traced.nodes if node.spec.device.type == "cuda"]
     uses_blas = any(node.name in PRODUCTS or not getattr(node, "fused", True) for node in on_gpu)
-    reserve = (_ROUNDED_SCRATCH if on_gpu else 16 * sizes.KIB) + _BLAS_WORKSPACE * uses_blas
+    workspace = _BLAS_WORKSPACE * uses_blas
+    reserve = (_ROUNDED_SCRATCH if on_gpu else 16 * sizes.KIB) + workspace
 
     def bound(peak: int) -> int:
         return sizes.with_margin(peak, policy) + reserve
@@ -133,7 +140,7 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
     if overflows:
         smallest = _NEVER
     elif untouched <= budget:
-        return Plan(budget, untouched, untouched)
+        return Plan(budget, untouched, untouched, workspace)
     if traced.effects:
         raise RuntimeError(f"this call would have to be cut, and cannot be: the module {traced.effects[0]}")
     nodes, results = fuse(traced.nodes, traced.results)
@@ -167,7 +174,7 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
                     sizer,
                     stages,
                     band,
-                    Plan(budget, peak(band), untouched),
+                    Plan(budget, peak(band), untouched, workspace),
                     [*map(bound, peaks[band])],
                 )
     if smallest == _NEVER:

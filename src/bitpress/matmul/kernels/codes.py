@@ -15,31 +15,42 @@ from bitpress.quant.device_scales import block_of, scale_column, scale_row
 
 
 @triton.jit
-def load_step(weight: Words, origin: Words, byte: tl.tensor, FORM: tl.constexpr, ARCH: tl.constexpr) -> Words:
-    """A lane's 16 bytes of each tile, and for each of their groups each tile's scale and any zero point.
-
-    Lanes past the end read its last codes again. Addresses go on from the last tile's, because each tile's
-    own would take registers.
-    """
-    BITS: tl.constexpr = FORM[0]
-    SCALE_BYTES: tl.constexpr = FORM[1]
-    BLOCK_ROWS: tl.constexpr = FORM[2]
-    BLOCK_COLUMNS: tl.constexpr = FORM[3]
-    TILED: tl.constexpr = FORM[4]
-    HAS_ZERO_POINTS: tl.constexpr = FORM[5]
-    GROUPS: tl.constexpr = FORM[6]
-    ADJACENT: tl.constexpr = FORM[7]
-    ALIGNED: tl.constexpr = FORM[8]
-    TILES: tl.constexpr = FORM[9]
-    scales, zero_points, code_row_step, across = weight[1], weight[2], weight[5], weight[6]
-    codes, row, length, columns = origin
-    byte = tl.minimum(byte, (length - 1) & -16)
-    codes = codes + byte
+def load_codes(
+    first: tl.tensor,
+    row_bytes: tl.tensor,
+    left: tl.tensor,
+    TILES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """A lane's 16 bytes of each tile. Each address goes on from the last, to save registers."""
     words: Words = ()
-    found: Words = ()
     for _k in tl.static_range(TILES):
-        words += (load_ragged(codes, length - byte, None, 16 if ALIGNED else 1, ARCH),)
-        codes += 8 * code_row_step
+        words += (load_ragged(first, left, None, 16 if ALIGNED else 1, ARCH),)
+        first += 8 * row_bytes
+    return words
+
+
+@triton.jit
+def load_scales(
+    weight: Words,
+    origin: Words,
+    BITS: tl.constexpr,
+    TILES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Words:
+    """For each group of the 16 bytes of codes at `origin`, each tile's scale and any zero point."""
+    SCALE_BYTES: tl.constexpr = BLOCKS[0]
+    BLOCK_ROWS: tl.constexpr = BLOCKS[1]
+    BLOCK_COLUMNS: tl.constexpr = BLOCKS[2]
+    TILED: tl.constexpr = BLOCKS[3]
+    HAS_ZERO_POINTS: tl.constexpr = BLOCKS[4]
+    GROUPS: tl.constexpr = BLOCKS[5]
+    ADJACENT: tl.constexpr = BLOCKS[6]
+    scales, zero_points, across = weight[1], weight[2], weight[6]
+    row, byte, columns = origin
+    found: Words = ()
     for k in tl.static_range(1 if ADJACENT else GROUPS):
         column = tl.minimum(byte * (8 // BITS) + k * (128 // BITS // GROUPS), columns - 1)
         group = scale_column(block_of(column, BLOCK_COLUMNS), TILED)
@@ -53,7 +64,7 @@ def load_step(weight: Words, origin: Words, byte: tl.tensor, FORM: tl.constexpr,
             bits = load(address, None, SCALE_BYTES << ADJACENT, ARCH)
             some += ((bits, load(zero_points + place, None, 1, ARCH)) if HAS_ZERO_POINTS else (bits,),)
         found += (some,)
-    return words, found
+    return found
 
 
 @triton.constexpr_function

@@ -6,7 +6,6 @@
 import triton
 import triton.language as tl
 
-from bitpress._core import shared
 from bitpress._core.access import load_ragged
 from bitpress._core.device import Words, pick_bytes
 
@@ -29,37 +28,6 @@ def load_x(
         source = first + quad * row_bytes + row * row_bytes + at
         out += (load_ragged(source, length - at, quad + row < rows, 16 if ALIGNED else 2, ARCH),)
     return out
-
-
-@triton.jit
-def staged_at(row: tl.tensor, octet: tl.tensor, OCTETS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """An octet's place in a stage. The exchanges put the eight that are read together in other banks."""
-    return row * (64 * OCTETS * PARTS) + (octet ^ (octet >> 3 & OCTETS // 4) ^ (row % 2 * (OCTETS // 2))) * 16
-
-
-@triton.jit
-def stage_x(
-    x: Words,
-    stage: tl.tensor,
-    start: tl.tensor,
-    OCTETS: tl.constexpr,
-    X_ROWS: tl.constexpr,
-    PARTS: tl.constexpr,
-    WARPS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    """Starts to copy the columns of the step whose codes begin at byte `start`. Zeros past the end."""
-    first, row_bytes, rows, length = x
-    ACROSS: tl.constexpr = 4 * OCTETS * PARTS
-    DOWN: tl.constexpr = 32 * WARPS // ACROSS
-    tl.static_assert(X_ROWS % DOWN == 0)
-    row, octet = tl.arange(0, 32 * WARPS) // ACROSS, tl.arange(0, 32 * WARPS) % ACROSS
-    at = start * OCTETS + octet * 16
-    source, target = first + row * row_bytes + at, stage + staged_at(row, octet, OCTETS, PARTS)
-    rows_left = tl.where(at < length, rows - row, 0)
-    for k in tl.static_range(0, X_ROWS, DOWN):
-        shared.fetch_or_clear(target + k * ACROSS * 16, source, k < rows_left, ARCH)
-        source += DOWN * row_bytes
 
 
 @triton.jit

@@ -205,13 +205,15 @@ def lossless_kernel(
     KIND: tl.constexpr,
     WHOLE: tl.constexpr,
     X_ROWS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    SLOT: tl.constexpr,
     STAGES: tl.constexpr,
+    ROOM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """WHOLE says that rows are whole blocks. Otherwise the last slot takes other programs' sums."""
     PLANES: tl.constexpr = 3 if KIND == kinds.BF16 else 6
-    SLOT: tl.constexpr = X_ROWS * job.WARPS * job.ROW
+    FULL: tl.constexpr = X_ROWS * job.WARPS * job.ROW  # a slot with every warp's sums
+    FOLDS: tl.constexpr = SLOT < FULL
     count, x_step, _, columns, _, batches = sizes
     index, last_block = weight[0], weight[4].to(tl.int32)
     stream = index + weight[3], weight[1], weight[2]  # the records, the runs and their bytes
@@ -228,11 +230,16 @@ def lossless_kernel(
 
     let_next_start(ARCH)
     now = tl.full((), 0, tl.int32), (start // BLOCK).to(tl.int32)
-    room = sums.find_room(addresses[3], lane, STAGES * job.STAGE + job.PATCHES + SLOTS * SLOT, ARCH)
+    room = sums.find_room(addresses[3], lane, ROOM, ARCH)
     patch, slots = room + STAGES * job.STAGE + lane * 8, room + (STAGES * job.STAGE + job.PATCHES)
-    junk = slots + (SLOTS - 1) * SLOT
+    last_slot, slot = room + (ROOM - FULL), slots
+    if FOLDS:
+        sums.put(last_slot, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
     for number in tl.range(0, tiles * span, num_stages=1):
-        sums.put(slots + number * SLOT, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
+        if FOLDS:
+            shared.store(slots + number * SLOT + lane * 4, lane * 0, lane >= 0, ARCH)
+        else:
+            sums.put(slots + number * SLOT, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
     wait_for_previous(ARCH)
 
     block = tl.minimum(now[1] + own_block, last_block)
@@ -262,6 +269,8 @@ def lossless_kernel(
             shared.wait_for_fetches(ARCH)
             if STAGES == 2 and left > 0:
                 _fetch(other, stream, block, entry, PLANES, ARCH)
+            if FOLDS:  # the barrier in `_decode_fields` comes before the next sums
+                sums.fold(last_slot, slot, lane, ARCH)
             soon, fetched = _next(soon, tiles, 8 * blocks), (block, entry)
             block = tl.minimum(soon[1] + own_block, last_block)
             entry = load_64(index + block.to(tl.int64) * 8, ARCH)
@@ -271,13 +280,17 @@ def lossless_kernel(
             if tile == 0:
                 x = _as_operands(x, ARCH)
             slot = slots + tile * span * SLOT
-            place = _slot_of(named, 0, (slot, SLOT), span, junk) if not WHOLE else slot
-            total = sums.take(place, sums.zeros(lane, 4), lane >= 0, X_ROWS, job.WARPS, ARCH)
+            place = (
+                last_slot if FOLDS else slot if WHOLE else _slot_of(named, 0, (slot, SLOT), span, last_slot)
+            )
+            total = sums.zeros(lane, 4)
+            if not FOLDS:
+                total = sums.take(place, total, lane >= 0, X_ROWS, job.WARPS, ARCH)
             rests = _read_two(record, ARCH)
             for r in tl.static_range(8):
                 later = _read_two(record + (r + 1) * SEGMENT, ARCH) if r < 7 else rests
                 if not WHOLE and r > 0 and marks >> r & 1 != 0:
-                    moved = _slot_of(named, r, (slot, SLOT), span, junk)
+                    moved = _slot_of(named, r, (slot, SLOT), span, last_slot)
                     sums.put(place, total, moved != place, X_ROWS, job.WARPS, ARCH)
                     total, place = sums.take(moved, total, moved != place, X_ROWS, job.WARPS, ARCH), moved
                 for k in tl.static_range(2):
@@ -290,17 +303,14 @@ def lossless_kernel(
                 tl.debug_barrier()
                 _fetch(stage, stream, fetched[0], fetched[1], PLANES, ARCH)
 
+    if FOLDS:
+        tl.debug_barrier()
+        sums.fold(last_slot, slot, lane, ARCH)
+    PARTS: tl.constexpr = job.WARPS * SLOT // FULL
     places = first_x, first, first, span, period
     sums.finish(
-        addresses, sizes, slots, tiles * span, places, 1.0, KIND, False, X_ROWS, job.WARPS, job.WARPS, ARCH
+        addresses, sizes, slots, tiles * span, places, 1.0, KIND, False, X_ROWS, PARTS, job.WARPS, ARCH
     )
 
 
-KERNEL = Kernel(
-    lossless_kernel,
-    LANES.value,
-    overlaps=True,
-    shared=lambda constants: (
-        constants[-1] * job.STAGE + job.PATCHES + constants[-2] * job.slot_bytes(constants[-3], job.WARPS)
-    ),
-)
+KERNEL = Kernel(lossless_kernel, LANES.value, overlaps=True, shared=lambda constants: constants[-1])

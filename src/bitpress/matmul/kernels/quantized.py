@@ -2,7 +2,8 @@
 
 A team is PARTS warps, which share out the columns of TILES tiles. In a step, a lane takes 16 bytes of codes
 from one row of each tile, and the same columns of x. Columns go in octets, which have one scale. With EARLY,
-a step's loads start a step ahead. With STAGED, a program's teams share x through two stages of shared memory.
+a step's loads start a step ahead. With STAGES, steps come through so many stages of shared memory, where
+a program's teams share x. With SCALE_STEP, the bytes of a row's scales in a step, so do the scales.
 """
 
 import triton
@@ -13,9 +14,9 @@ from bitpress._core.access import prefetch
 from bitpress._core.device import Words, let_next_start, wait_for_previous
 from bitpress._core.launch import Kernel
 from bitpress.matmul import job
-from bitpress.matmul.kernels import sums
-from bitpress.matmul.kernels.codes import decode_octet, lift, load_step
-from bitpress.matmul.kernels.inputs import in_pair_order, load_x, stage_x, staged_at
+from bitpress.matmul.kernels import stages, sums
+from bitpress.matmul.kernels.codes import decode_octet, lift, load_codes, load_scales
+from bitpress.matmul.kernels.inputs import in_pair_order, load_x
 from bitpress.quant.device_scales import read_global_scale
 
 AHEAD = tl.constexpr(2)  # steps by which codes come into the L2 cache early
@@ -29,6 +30,22 @@ def _add_octet(
     below = w[min(TILE + 1, len(w) - 1)]
     total = pairs.add_products(total, (w[TILE][:2] + below[:2])[: len(total)], x[:2], KIND, ARCH)
     return pairs.add_products(total, (w[TILE][2:] + below[2:])[: len(total)], x[2:], KIND, ARCH)
+
+
+@triton.jit
+def _load_step(lane_has: Words, byte: tl.tensor, FORM: tl.constexpr, ARCH: tl.constexpr) -> Words:
+    """The codes at `byte`, their scales, and x, each unless it is staged. Past the end are the last codes."""
+    BITS: tl.constexpr = FORM[7]
+    ALIGNED: tl.constexpr = FORM[8]
+    X_ROWS: tl.constexpr = FORM[9]
+    TILES: tl.constexpr = FORM[10]
+    STAGES: tl.constexpr = FORM[11]
+    SCALE_STEP: tl.constexpr = FORM[12]
+    weight, codes, row, x, length, columns = lane_has
+    at = tl.minimum(byte, (length - 1) & -16)
+    words = () if STAGES else load_codes(codes + at, weight[5], length - at, TILES, ALIGNED, ARCH)
+    found = () if SCALE_STEP else load_scales(weight, (row, at, columns), BITS, TILES, FORM, ARCH)
+    return words, found, () if STAGES else load_x(x, byte, 16 // BITS, X_ROWS, ALIGNED, ARCH)
 
 
 @triton.jit
@@ -49,13 +66,15 @@ def quantized_kernel(
     PAIRED: tl.constexpr,
     GROUPS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    SCALE_STEP: tl.constexpr,
+    STAGE: tl.constexpr,
     ROOM: tl.constexpr,
     X_ROWS: tl.constexpr,
     TILES: tl.constexpr,
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
     EARLY: tl.constexpr,
-    STAGED: tl.constexpr,
+    STAGES: tl.constexpr,
     REGISTERS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -68,14 +87,13 @@ def quantized_kernel(
     HEIGHT: tl.constexpr = 8 * TILES * WARPS // PARTS
     X_GROUPS: tl.constexpr = X_ROWS // 8
     SLOT: tl.constexpr = X_ROWS * PARTS * job.ROW
-    STAGE: tl.constexpr = X_ROWS * STEP * OCTETS
     SCALE_BYTES: tl.constexpr = SCALE % kinds.WIDTHS // 8
     # One load takes both of a lane's scales.
     ADJACENT: tl.constexpr = (
         ALIGNED and SCALE_BYTES == 1 and BLOCK_COLUMNS == 4 * OCTETS and not HAS_ZERO_POINTS
     )
-    BLOCKS: tl.constexpr = BITS, SCALE_BYTES, BLOCK_ROWS, BLOCK_COLUMNS, TILED, HAS_ZERO_POINTS
-    FORM: tl.constexpr = BLOCKS + (GROUPS, ADJACENT, ALIGNED, TILES)
+    BLOCKS: tl.constexpr = SCALE_BYTES, BLOCK_ROWS, BLOCK_COLUMNS, TILED, HAS_ZERO_POINTS, GROUPS, ADJACENT
+    FORM: tl.constexpr = BLOCKS + (BITS, ALIGNED, X_ROWS, TILES, STAGES, SCALE_STEP)
 
     lane, rows, columns = tl.arange(0, 32 * WARPS), rows.to(tl.int32), columns.to(tl.int32)
     quad, team, own_byte = lane // 4 % 8, lane // (32 * PARTS), lane // 32 % PARTS * 64 + lane % 4 * 16
@@ -90,10 +108,10 @@ def quantized_kernel(
     line_row, line_byte = lane // (STEP // 128), lane % (STEP // 128) * 128
     lines = codes + (first + line_row).to(tl.int64) * code_row_step + line_byte
     line_end = tl.where(line_row < tl.minimum(rows, HEIGHT), length - line_byte, 0)
-    for k in tl.static_range(AHEAD):
+    for k in tl.static_range(max(AHEAD, STAGES)):
         prefetch(lines + k * STEP, line_end > k * STEP, ARCH)
+    row_bytes = scale_columns.to(tl.int32) * SCALE_BYTES
     if BLOCK_ROWS == 1 and not TILED:
-        row_bytes = scale_columns.to(tl.int32) * SCALE_BYTES
         for k in tl.static_range(2):
             at = (lane + k * 32 * WARPS) * 128
             prefetch(
@@ -107,39 +125,58 @@ def quantized_kernel(
         factor = read_global_scale(global_scale, 0, global_bits)
         factor = tl.div_rn(1.0, factor) if DIVIDES else factor
     x = addresses[0] + first_x * x_step * 2, x_step * 2, count.to(tl.int32) - first_x, 2 * columns
-    origin = codes + row.to(tl.int64) * code_row_step, row, length, columns
+    own_codes = codes + row.to(tl.int64) * code_row_step
     totals: Words = ()  # for each two tiles and eight rows of x
     for _k in tl.static_range((TILES + 1) // 2 * X_GROUPS):
         totals += (sums.zeros(lane, 2 * min(TILES, 2)),)
 
+    parts = (
+        x,
+        (codes + first.to(tl.int64) * code_row_step, code_row_step, tl.minimum(rows, HEIGHT), length),
+        (scales + first.to(tl.int64) * row_bytes, row_bytes, tl.minimum(rows, HEIGHT), row_bytes),
+    )
+    steps, own_row, stage, free = tl.cdiv(length, STEP), team * (8 * TILES) + quad, room, room
+    for k in tl.static_range(STAGES - 1):
+        if k < steps:
+            stages.fetch_step(free, parts, k, OCTETS, X_ROWS, HEIGHT, STEP, SCALE_STEP, WARPS, ARCH)
+        shared.close_fetches(ARCH)
+        free += STAGE
+
+    lane_has = weight, own_codes, row, x, length, columns
     early: Words = ()
-    early_x: Words = ()
-    if STAGED:
-        stage_x(x, room, length * 0, OCTETS, X_ROWS, PARTS, WARPS, ARCH)
     if EARLY:
-        early = load_step(weight, origin, own_byte, FORM, ARCH)
-        early_x = () if STAGED else load_x(x, own_byte, OCTETS, X_ROWS, ALIGNED, ARCH)
-    for start in tl.range(0, length, STEP, num_stages=1):
-        words, found = early if EARLY else load_step(weight, origin, start + own_byte, FORM, ARCH)
-        inputs = early_x if EARLY or STAGED else load_x(x, start + own_byte, OCTETS, X_ROWS, ALIGNED, ARCH)
-        stage = start // STEP % 2 * STAGE
-        if STAGED:
-            shared.wait_for_fetches(ARCH)
-        if start + STEP < length:  # the branch also keeps the compiler from delaying these loads
-            if EARLY:
-                early = load_step(weight, origin, start + STEP + own_byte, FORM, ARCH)
-            if STAGED:
-                stage_x(x, room + (STAGE - stage), start + STEP, OCTETS, X_ROWS, PARTS, WARPS, ARCH)
-            elif EARLY:
-                early_x = load_x(x, start + STEP + own_byte, OCTETS, X_ROWS, ALIGNED, ARCH)
-        prefetch(lines + (start + AHEAD * STEP), start + AHEAD * STEP < line_end, ARCH)
+        early = _load_step(lane_has, own_byte, FORM, ARCH)
+    for step in tl.range(0, steps, num_stages=1):
+        start = step * STEP
+        words, found, inputs = early if EARLY else _load_step(lane_has, start + own_byte, FORM, ARCH)
+        if STAGES:
+            shared.wait_for_earlier_fetches(STAGES - 2, ARCH)
+            if step + STAGES - 1 < steps:
+                later = step + STAGES - 1
+                stages.fetch_step(free, parts, later, OCTETS, X_ROWS, HEIGHT, STEP, SCALE_STEP, WARPS, ARCH)
+            shared.close_fetches(ARCH)
+            place = stage + X_ROWS * STEP * OCTETS + stages.codes_at(own_row, own_byte // 16, STEP)
+            for t in tl.static_range(TILES):
+                words += (shared.read_16(place + 8 * t * STEP, ARCH),)
+        if SCALE_STEP:
+            place = stage + (X_ROWS * OCTETS + HEIGHT) * STEP + own_row * SCALE_STEP
+            for k in tl.static_range(1 if ADJACENT else GROUPS):
+                at = place + (own_byte + 16 * k // GROUPS) // (BLOCK_COLUMNS * BITS // 8) * SCALE_BYTES
+                each: Words = ()
+                for t in tl.static_range(TILES):
+                    each += ((shared.read_short(at + 8 * t * SCALE_STEP, SCALE_BYTES << ADJACENT, ARCH),),)
+                found += (each,)
+        if EARLY and start + STEP < length:  # the branch also keeps the compiler from delaying these loads
+            early = _load_step(lane_has, start + STEP + own_byte, FORM, ARCH)
+        if STAGES <= AHEAD:
+            prefetch(lines + (start + AHEAD * STEP), start + AHEAD * STEP < line_end, ARCH)
 
         for o in tl.static_range(OCTETS):
             some: Words = ()
             for k in tl.static_range(X_GROUPS):
-                if STAGED:
-                    place = staged_at(quad, own_byte // 16 * OCTETS + o, OCTETS, PARTS)
-                    octet = shared.read_16(room + stage + place + k * (STAGE // X_GROUPS), ARCH)
+                if STAGES:
+                    place = stage + stages.x_at(quad, own_byte // 16 * OCTETS + o, OCTETS, STEP)
+                    octet = shared.read_16(place + k * (8 * STEP * OCTETS), ARCH)
                 else:
                     octet = inputs[o * X_GROUPS + k]
                 some += (in_pair_order(octet, HIGH_FIRST, ARCH) if PAIRED else octet,)
@@ -155,8 +192,9 @@ def quantized_kernel(
             for k in tl.static_range(len(totals)):
                 updated += (_add_octet(totals[k], w, k // X_GROUPS * 2, some[k % X_GROUPS], KIND, ARCH),)
             totals = updated
+        free, stage = stage, tl.where(stage == room + (STAGES - 1) * STAGE, room, stage + STAGE)
 
-    if STAGED:  # the slots take the place of the stages
+    if STAGES:  # the slots take the place of the stages
         tl.debug_barrier()
     for t in tl.static_range(TILES):
         total: Words = ()

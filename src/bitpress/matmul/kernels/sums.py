@@ -77,6 +77,15 @@ def take(
 
 
 @triton.jit
+def fold(full: tl.tensor, slot: tl.tensor, lane: tl.tensor, ARCH: tl.constexpr) -> None:
+    """Adds the sums in a `full` slot to one with a word for each lane, four warps to one."""
+    total = as_float(shared.read(slot + lane * 4, 32, ARCH))
+    for warp in tl.static_range(4):
+        total += as_float(shared.read(full + (lane // 64 * 1024 + lane % 64 * 4) + warp * 256, 32, ARCH))
+    shared.store(slot + lane * 4, as_bits(total), lane >= 0, ARCH)
+
+
+@triton.jit
 def finish(
     addresses: Words,
     sizes: Words,
