@@ -131,7 +131,7 @@ def tiling(arch):
 
     def block(x, weight):
         x = functional.silu(functional.normalize(functional.group_norm(x, 1)))
-        return functional.conv2d(x, weight, groups=x.shape[1] // weight.shape[1])
+        return functional.conv2d(x, weight, padding=1, groups=x.shape[1] // weight.shape[1])
 
     run(block, (1, 128, 260, 260), (128, 128, 3, 3))
     run(block, (1, 3, 260, 260), (128, 3, 3, 3))

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from bitpress import tiling
 from bitpress.tiling import copies
+from bitpress.tiling.nodes import gather
+from bitpress.tiling.sizes import Window
 from tests.helpers import assert_same
 from tests.tiling.cases import assert_close, finest, fit_finest, measure, smallest
 
@@ -28,6 +30,15 @@ def check_convolution(x, weight, *settings, bands=128, dtype=torch.float32, devi
 @pytest.mark.parametrize("bands", range(2, 8))
 def test_edge_padding_counts_once(bands, place):
     check_convolution(torch.randn(1, 3, 7, 1), torch.randn(4, 3, 3, 3), 1, 1, bands=bands, device=place)
+
+
+@pytest.mark.parametrize("extent", [(9,), (7, 300), (3, 5, 4)], ids=str)
+def test_pieces_in_any_layout_are_gathered_with_their_padding(extent, device):
+    x = torch.randn(2, *extent, 8, device=device).movedim(-1, 1)
+    windows = (Window(2, 1, 1),) * len(extent)
+    pieces = [*x[:, :, :-1].split(1, 2), x[:, :, -1:].contiguous()]
+    got = gather.gather([pieces], 1, windows, x.shape, x.shape, 2, 0, x)
+    assert_same(got, functional.pad(x, [1] * 2 * len(extent)))
 
 
 @pytest.mark.parametrize("rows", [11, 12])

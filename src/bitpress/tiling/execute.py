@@ -96,7 +96,9 @@ class _Run:
         node, axis = step.node, step.node.axis or 0
         result = self._compute(node, Cut(start, stop, *self.settings, step.overwrites))
         if node not in self.flow.whole:
-            self.bands.setdefault(node, _Bands(axis)).pieces.append((start, stop, result))
+            if node not in self.bands:
+                self.bands[node] = _Bands(axis)
+            self.bands[node].pieces.append((start, stop, result))
         elif not node.accumulates:
             copy(self.whole[node].narrow(axis, start, stop - start), result)
 

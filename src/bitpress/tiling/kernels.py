@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from bitpress._core import kinds
+from bitpress._core.access import load_words, store_words
 from bitpress._core.device import Words, pointer
 from bitpress._core.elements import as_float
 from bitpress._core.floats import load_floats, store_floats, stored_type
@@ -244,6 +245,35 @@ def turn_kernel(
     tl.store(last if TO_LAST else other, tl.load(other if TO_LAST else last, inside), inside)
 
 
-TURN = Kernel(turn_kernel, 256)
+@triton.jit
+def gather_kernel(
+    addresses: Words, sizes: Words, boxes: Words, PIECES: tl.constexpr, RUN: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """Writes RUN units of 16 bytes of one line of a band: from the piece that lies there, or zeros.
+
+    A piece's box is its start, its length and its step in bytes, for the batch and three dimensions.
+    """
+    depth, height = sizes[0].to(tl.uint32), sizes[1].to(tl.uint32)
+    width, units = sizes[2].to(tl.uint32), sizes[3].to(tl.uint32)
+    runs, program = (width * units + (RUN - 1)) // RUN, tl.program_id(0).to(tl.uint32)
+    line, unit = program // runs, program % runs * RUN + tl.arange(0, RUN).to(tl.uint32)
+    place, column = (line // height // depth, line // height % depth, line % height), unit // units
+    source = tl.zeros((RUN,), tl.int64)
+    for k in tl.static_range(PIECES):
+        first, crosses = addresses[1 + k].to(tl.int64), line == line
+        for dim in tl.static_range(3):
+            at = place[dim] - boxes[12 * k + 3 * dim].to(tl.uint32)
+            crosses &= at < boxes[12 * k + 3 * dim + 1].to(tl.uint32)
+            first += at.to(tl.int64) * boxes[12 * k + 3 * dim + 2]
+        if crosses:
+            own = column - boxes[12 * k + 9].to(tl.uint32)
+            found = first + own.to(tl.int64) * boxes[12 * k + 11]
+            source = tl.where(own < boxes[12 * k + 10].to(tl.uint32), found, source)
+    words = load_words(source + (unit - column * units).to(tl.int64) * 16, source != 0, 4, ARCH)
+    target = addresses[0] + (line.to(tl.int64) * (width * units) + unit) * 16
+    store_words(target, words, column < width, ARCH)
+
+
+GATHER, TURN = Kernel(gather_kernel, 128), Kernel(turn_kernel, 256)
 CONVOLUTION = Kernel(convolution_kernel, lambda constants: constants[-1])
 MOMENTS, AFFINE = Kernel(moments_kernel, 256), Kernel(affine_kernel, 256)

@@ -12,7 +12,9 @@ from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress.tiling import kernels
 
 _TILE = 4096  # numbers in a tile of a norm
+_RUN, PIECES = 512, 6  # units that a program gathers; tensors that a launch does
 _SIDE = 64  # of a tile that is turned
+_float_bits = lru_cache(64)(kinds.float_bits)
 
 
 def _power_of_two(least: int) -> int:
@@ -93,6 +95,26 @@ def turn(last: torch.Tensor, other: torch.Tensor, to_last: bool) -> None:
     _plan_turn(facts(last), other.stride(), to_last)((last.data_ptr(), other.data_ptr()))
 
 
+@lru_cache(4096)
+def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...]], ...]) -> backend.Start:
+    device, dtype, shape, strides = band
+    numbers, more = [], 5 - len(shape)
+    for offset, size, steps in boxes:
+        for dim in (0, *range(2, len(shape))):
+            numbers += offset // strides[dim] % shape[dim], size[dim], steps[dim] * dtype.itemsize
+            numbers += (0, 1, 0) * (0 if dim else more)
+    sizes = *(1, 1, *shape[2:])[-3:], shape[1] * dtype.itemsize // 16
+    programs = shape[0] * sizes[0] * sizes[1] * -(-sizes[2] * sizes[3] // _RUN)
+    rest = sizes, (*numbers, *[0] * 12 * (PIECES - len(boxes)))
+    return launch.bind(device.index, (kernels.GATHER,), (programs,), rest, (PIECES, _RUN))
+
+
+def gather(band: torch.Tensor, pieces: list[tuple[int, torch.Tensor]]) -> None:
+    """Fills a band with up to PIECES tensors, each at its offset, and zeros. Pixels are aligned to 16 bytes."""
+    start = _plan_gather(facts(band), tuple([(offset, x.shape, x.stride()) for offset, x in pieces]))
+    start((band.data_ptr(), *[x.data_ptr() for _, x in pieces], *[0] * (PIECES - len(pieces))))
+
+
 def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:
     """`x` is (batch, pixels, channels), here and below."""
     (batch, pixels, channels), parts = x.shape, sums.shape[1]
@@ -110,7 +132,7 @@ def apply_affine(
     (batch, pixels, channels), scales = x.shape, coefficients.data_ptr()
     across = min(_power_of_two(channels), 128 if floor is None else _TILE)
     addresses = x.data_ptr(), scales, scales + coefficients.nbytes // 2, out.data_ptr()
-    sizes = pixels, channels, channels * (coefficients.shape[1] > 1), kinds.float_bits(floor or 0)
+    sizes = pixels, channels, channels * (coefficients.shape[1] > 1), _float_bits(floor or 0)
     constants = (
         FLOATS[x.dtype],
         FLOATS[out.dtype],

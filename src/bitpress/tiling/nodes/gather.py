@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
 import torch
 
+from bitpress._core import backend
+from bitpress._core.lazy import load
 from bitpress.tiling.copies import copy
 from bitpress.tiling.graph import Ints, dense
 from bitpress.tiling.sizes import Window
@@ -58,6 +61,13 @@ def _layout(windows: tuple[Window, ...], source: Ints, result: Ints, axis: int, 
     return _Layout(shape, strides, [(shape, 0)] if spreads else zeros, tuple(steps), offset, crops)
 
 
+@lru_cache(4096)
+def _has_aligned_pixels(shape: torch.Size, strides: Ints, channels: int, item: int) -> bool:
+    """Whether each pixel is all the channels side by side, in units of 16 bytes."""
+    steps = [step for dim, step in enumerate(strides) if dim != 1 and shape[dim] > 1]
+    return (shape[1], strides[1]) == (channels, 1) and gcd(channels, *steps) * item % 16 == 0
+
+
 def gather(
     parts: Sequence[Sequence[torch.Tensor]],
     joined: int,
@@ -74,16 +84,29 @@ def gather(
     """
     shape, strides, zeros, steps, corner, crops = _layout(windows, source, result, axis, start)
     buffer = like.new_empty_strided(shape, strides)
-    for box, offset in zeros:
-        buffer.as_strided(box, strides, offset).zero_()
+    placed = []
     if corner is not None:
         for pieces in parts:
             offset = corner
             for piece in pieces:
                 for crop in crops:
                     piece = piece.narrow(*crop)
-                size = piece.shape
-                copy(buffer.as_strided(size, steps, offset), piece)
-                offset += size[axis] * steps[axis]
-            corner += size[joined] * steps[joined]
+                placed.append((offset, piece))
+                offset += piece.shape[axis] * steps[axis]
+            corner += piece.shape[joined] * steps[joined]
+    if steps == strides and len(placed) + len(zeros) > 1 and backend.uses_triton(like.device):
+        # One launch for all, since the host's time for each is what a small band costs.
+        launch, item = load("bitpress.tiling.launch"), like.element_size()
+        together, rest = list[tuple[int, torch.Tensor]](), []
+        for offset, x in placed:
+            fits = x.dtype is like.dtype and _has_aligned_pixels(x.shape, x.stride(), shape[1], item)
+            fits = fits and len(together) < launch.PIECES and not x.data_ptr() % 16 and not x.is_neg()
+            (together if fits and not x.is_conj() else rest).append((offset, x))
+        if together:
+            launch.gather(buffer, together)
+            placed, zeros = rest, []
+    for box, offset in zeros:
+        buffer.as_strided(box, strides, offset).zero_()
+    for offset, piece in placed:
+        copy(buffer.as_strided(piece.shape, steps, offset), piece)
     return buffer
