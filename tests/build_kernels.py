@@ -16,6 +16,7 @@ FAST = [
     (2, 8, False, 5, False),
     (1, 0, True, 1, False),
     (4, 0, False, 3, True),
+    (2, 8, True, 4, False),
 ]
 DENSE = [(2, 8, True, 1, False), (4, 8, True, 3, True), (2, 5, False, 3, False), (1, 0, True, 1, True)]
 
@@ -42,6 +43,15 @@ def dense(_arch):
     from bitpress.lossless.dense import kernels, layout
 
     return _variants(kernels, layout, DENSE)
+
+
+def transfer(_arch):
+    from bitpress.lossless.fast.kernels import DECODE
+    from bitpress.lossless.stream import MOVED
+    from bitpress.transfer.kernels import CHECKSUM, SHIP
+
+    moved = DECODE[0], ((0,) * 5, (0,) * 5), (2, 8, True, 5, MOVED)
+    return [(SHIP, ((0,) * 4,), ()), (CHECKSUM, ((0,) * 3,), ()), moved]
 
 
 def quant(_arch):

@@ -10,6 +10,8 @@ _HOMES = {
     "Batch": "lossless.batch",
     "Compressed": "lossless.compressed",
     "CorruptDataError": "_core.errors",
+    "PagedPool": "lossless.pages",
+    "Pages": "lossless.pages",
     "compress": "lossless.ops",
     "compress_batch": "lossless.ops",
     "compress_bound": "lossless.serving",
@@ -25,7 +27,7 @@ _HOMES = {
     "topk": "select.ops",
     "topk_indices": "select.indices",
 }
-_FAMILIES = ("hf", "kv", "nn", "quant", "tiling")
+_FAMILIES = ("hf", "kv", "nn", "quant", "tiling", "transfer")
 
 if TYPE_CHECKING:
     from bitpress import hf as hf
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from bitpress import nn as nn
     from bitpress import quant as quant
     from bitpress import tiling as tiling
+    from bitpress import transfer as transfer
     from bitpress._core.errors import CorruptDataError as CorruptDataError
     from bitpress.files.reader import load_file as load_file
     from bitpress.files.reader import open_file as open_file
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
     from bitpress.lossless.ops import compress_batch as compress_batch
     from bitpress.lossless.ops import decompress as decompress
     from bitpress.lossless.ops import decompress_batch as decompress_batch
+    from bitpress.lossless.pages import PagedPool as PagedPool
+    from bitpress.lossless.pages import Pages as Pages
     from bitpress.lossless.serving import compress_bound as compress_bound
     from bitpress.lossless.serving import compress_into as compress_into
     from bitpress.lossless.serving import compressed_size as compressed_size

@@ -43,7 +43,7 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def refuse_capture(x: torch.Tensor, call: str, instead: str) -> None:
+def refuse_capture(x: Any, call: str, instead: str) -> None:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{call} cannot be captured in a CUDA graph; {instead}")
 

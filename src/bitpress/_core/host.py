@@ -178,11 +178,11 @@ def move_items(values: int, walk: Row, item: int, first: int, count: int, flat: 
     stride, stop = walk[0], first + count
     while first < stop:
         offset, length = first * stride, stop - first
-        for dim in range(1, len(walk), 2):
+        for dim in range(1, len(walk) - 1, 2):
             passed = first // walk[dim]
             offset += passed * walk[dim + 1]
             length = min(length, (passed + 1) * walk[dim] - first)
-        at = values + offset * item
+        at = (values if len(walk) % 2 else pointer(values, np.int64)[first // walk[-3]]) + offset * item
         to, to_stride, start, start_stride = (flat, 1, at, stride) if gather else (at, stride, flat, 1)
         if stride == 1:
             copy(to, start, length * item)

@@ -76,14 +76,20 @@ class TensorFile:
         return self._tensors[name]
 
     def _get_tensors(self, names: Collection[str]) -> dict[str, torch.Tensor]:
-        tensors, loads = {}, []
         memory = empty_bytes([self._find(name)[1].size for name in names], self._device)
-        for name, data in zip(names, memory, strict=True):
+        flat = dict(zip(names, memory, strict=True))
+        self._fill(flat)
+        return {
+            name: data.view(self.get_dtype(name)).view(self.get_shape(name)) for name, data in flat.items()
+        }
+
+    def _fill(self, flat: dict[str, torch.Tensor]) -> None:
+        """Each name comes with flat bytes of its tensor's size, on the file's device."""
+        loads = []
+        for name, data in flat.items():
             member, part, _ = self._find(name)
-            tensors[name] = data.view(self.get_dtype(name)).view(self.get_shape(name))
             loads += _loads(member, part, part.pieces, data)
         self._load(loads)
-        return tensors
 
     def _get_bytes(self, name: str, start: int, stop: int) -> torch.Tensor:
         member, part, _ = self._find(name)

@@ -34,6 +34,14 @@ from bitpress.lossless.levels import find_level
 _SAFETENSORS_NAMES = {torch_name: name for name, (torch_name, _) in st.DTYPES.items()}
 
 
+class Lazy(NamedTuple):
+    """A tensor that is made when its turn comes."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    fetch: Callable[[], torch.Tensor]
+
+
 class _Task(NamedTuple):
     part: Part  # receives the piece
     fetch: Callable[[], torch.Tensor]
@@ -105,22 +113,32 @@ def save_file(
     Tensors may be strided or share memory, and are compressed on their own devices. A file at
     `path` is replaced once the new one is whole. `bitpress unpack` turns the archive into safetensors.
     """
-    find_level(level)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, got {type(tensors).__name__}")
-    check_name(Path(path))
     check_counts(1, len(tensors))
+    lazy = {}
+    for name, x in tensors.items():
+        check_tensor(x, f"tensors[{name!r}]")
+        lazy[name] = Lazy(x.dtype, x.shape, partial(resolved, x, "tensor"))
+    save_lazily(lazy, path, metadata, level)
+
+
+def save_lazily(
+    tensors: Mapping[str, Lazy], path: str | os.PathLike[str], metadata: dict[str, str] | None, level: str
+) -> None:
+    find_level(level)
+    check_name(Path(path))
     described = [(_describe(name, x), x) for name, x in tensors.items()]
-    described.sort(key=lambda pair: -pair[1].element_size())  # wide first, so that each is aligned
-    header = st.build([(tensor, x.nbytes) for tensor, x in described], st.checked_metadata(metadata))
-    sources = [(Part(None, []), torch.frombuffer(bytearray(header), dtype=torch.uint8))]
-    sources += [(Part(tensor, []), x) for tensor, x in described]
+    described.sort(key=lambda pair: -pair[1].dtype.itemsize)  # wide first, so that each is aligned
+    sizes = [(tensor, x.shape.numel() * x.dtype.itemsize) for tensor, x in described]
+    header = torch.frombuffer(bytearray(st.build(sizes, st.checked_metadata(metadata))), dtype=torch.uint8)
+    sources: list[tuple[Part, Callable[[], torch.Tensor]]] = [(Part(None, []), lambda: header)]
+    sources += [(Part(tensor, []), x.fetch) for tensor, x in described]
 
     def tasks() -> Iterator[_Task]:
-        for part, x in sources:
-            data = (
-                resolved(x, "tensor").detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
-            )
+        for part, fetch in sources:
+            x = fetch().detach().contiguous()
+            data = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
             if data.is_cuda:  # other threads do not share this one's stream
                 torch.cuda.current_stream(data.device).synchronize()
             for start, size in pieces.cut(part.tensor, len(data)):
@@ -131,10 +149,9 @@ def save_file(
         _write(out, Index([member], None), tasks(), level, lambda _: None)
 
 
-def _describe(name: str, x: torch.Tensor) -> st.Tensor:
+def _describe(name: str, x: Lazy) -> st.Tensor:
     if not isinstance(name, str) or name == "__metadata__":
         raise ValueError(f"a tensor's name must be a string other than '__metadata__', got {name!r}")
-    check_tensor(x, f"tensors[{name!r}]")
     dtype, shape = _SAFETENSORS_NAMES.get(dtype_name(x.dtype)), tuple(x.shape)
     if dtype is None or (dtype == "F4" and not shape):
         raise TypeError(f"tensors[{name!r}] is a {x.dtype} tensor, which safetensors cannot describe")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,23 @@ from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress.lossless.jobs import Job
-from bitpress.lossless.stream import STREAM
+from bitpress.lossless.stream import MOVED, RUNS, SINGLE, STREAM, TABLE, VALUES, WORKSPACE
 
 _launcher = partial(load, "bitpress._core.launch")
+
+
+class Move(NamedTuple):
+    """Lets a table of contiguous jobs decode into new memory each time, by one walk for all.
+
+    A job's values go to `values + its VALUES + its WORKSPACE * row_step`, and `streams` is added to its stream's
+    addresses.
+    """
+
+    values: int
+    row_step: int
+    streams: int
+    walk: tuple[int, ...]
+    variant: tuple[int, ...]
 
 
 class Table:
@@ -36,28 +50,37 @@ class Table:
 class CpuTable(Table):
     def encode(self) -> None:
         for step, starts in enumerate(self.starts):
-            self._spread(self.level.cpu.encode, starts, step)
+            self._spread(self.level.cpu.encode, self.rows, starts, step)
 
     def decode(self) -> None:
         for job in self.jobs:
             if ctypes.c_int64.from_address(job.fields[STREAM] + 8).value != job.plan.layout.tag:
                 raise CorruptDataError(f"the buffer does not hold {self._describe(job)}")
-        damaged = max(self._spread(self.level.cpu.decode, self.starts[-1]))
+        self._decode(self.rows)
+
+    def decode_moved(self, move: Move) -> None:
+        rows = np.hstack([self.rows[:, :-1], np.tile(move.walk, (len(self.rows), 1))])
+        rows[:, VALUES] += move.values + rows[:, WORKSPACE] * move.row_step
+        rows[:, [STREAM, RUNS]] += move.streams
+        self._decode(rows)
+
+    def _decode(self, rows: np.ndarray) -> None:
+        damaged = max(self._spread(self.level.cpu.decode, rows, self.starts[-1]))
         if damaged >= 0:
             raise CorruptDataError(
                 f"the stream of {self._describe(self.jobs[damaged])} is cut short or damaged"
             )
 
-    def _spread(self, kernel: Any, starts: np.ndarray, *step: int) -> list[int]:
+    def _spread(self, kernel: Any, rows: np.ndarray, starts: np.ndarray, *step: int) -> list[int]:
         def work(first: int, stop: int) -> Any:
             # Through `self`, threads keep the tensors alive even if the caller is interrupted.
-            return kernel(self.rows, starts, first, stop, *step, *self.variant[:-2])
+            return kernel(rows, starts, first, stop, *step, *self.variant[:-2])
 
         return spread(work, int(starts[-1]), self.level.cpu.GRAIN)
 
     def _describe(self, job: Job) -> str:
         x = job.owners[0]
-        return f"a {x.dtype} tensor of {x.numel()} values at level {self.level.name!r}"
+        return f"a {x.dtype} tensor of {x.shape.numel()} values at level {self.level.name!r}"
 
 
 class GpuTable(Table):
@@ -77,9 +100,17 @@ class GpuTable(Table):
     def decode(self) -> None:
         self._launch(self.level.gpu.DECODE, self.steps[-1:])
 
+    def decode_moved(self, move: Move) -> None:
+        """On the stream on which the table was made."""
+        programs, (addresses, _) = self.steps[-1]
+        arguments = addresses + move[:3], move.walk
+        _launcher().launch(
+            self.device.index, self.level.gpu.DECODE, [programs], arguments, (*move.variant, MOVED)
+        )
+
     def _launch(self, kernels: Sequence[Any], steps: Sequence[tuple[int, Any]]) -> None:
         for kernel, (programs, arguments) in zip(kernels, steps, strict=True):
-            _launcher().launch(self.device.index, [kernel], [programs], arguments, (*self.variant, True))
+            _launcher().launch(self.device.index, [kernel], [programs], arguments, (*self.variant, TABLE))
         if self.memory.is_cuda:
             self.memory.record_stream(torch.cuda.current_stream(self.device))
 
@@ -113,8 +144,13 @@ def decoder(job: Job) -> Callable[[], None]:
     return _single_launch(job, job.plan.level.gpu.DECODE, job.plan.layout.steps[-1:])
 
 
+def decode_all(jobs: Sequence[Job]) -> None:
+    for decode in [decoder(jobs[0])] if len(jobs) == 1 else [table.decode for table in make_tables(jobs)]:
+        decode()
+
+
 def _single_launch(job: Job, kernels: Sequence[Any], grids: Sequence[int]) -> Callable[[], None]:
     plan, fields, variant, device, _ = job
     return partial(
-        _launcher().launch, device.index, kernels, grids, (fields, plan.walk.steps), (*variant, False)
+        _launcher().launch, device.index, kernels, grids, (fields, plan.walk.steps), (*variant, SINGLE)
     )

@@ -1,12 +1,14 @@
 """Checks on the buffers that callers own."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 
 from bitpress._core.checks import check_tensor
 from bitpress._core.errors import CorruptDataError
 from bitpress.lossless.jobs import Plan
+from bitpress.lossless.pages import Pages, Values
 from bitpress.lossless.stream import HEAD
 
 ALIGNMENT = 16
@@ -25,12 +27,16 @@ def check_buffer(buffer: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} must start at a multiple of {ALIGNMENT} bytes")
 
 
-def check_pair(plan: Plan, x: torch.Tensor, buffer: torch.Tensor, name: str) -> None:
+def check_pair(plan: Plan, x: Values, buffer: torch.Tensor, name: str) -> None:
     """Requires a buffer on the device of `x` and apart from it."""
     check_buffer(buffer, name)
-    if buffer.get_device() != x.get_device():
+    if buffer.device != x.device:
         raise ValueError(f"{name} is on {buffer.device} but its tensor is on {x.device}")
-    if -buffer.numel() < buffer.data_ptr() - x.data_ptr() < plan.extent and plan.extent:
+    if isinstance(x, Pages):
+        ahead = buffer.data_ptr() - x._addresses
+        if ((-buffer.numel() < ahead) & (ahead < plan.extent)).any():
+            raise ValueError(f"{name} overlaps one of the pages")
+    elif -buffer.numel() < buffer.data_ptr() - x.data_ptr() < plan.extent and plan.extent:
         raise ValueError(f"{name} overlaps its tensor")
 
 
@@ -60,3 +66,10 @@ def read_size(stream: torch.Tensor) -> int:
     if stream.is_cpu:
         return ctypes.c_int64.from_address(stream.data_ptr()).value
     return int(stream[:8].view(torch.int64).item())
+
+
+def read_sizes(streams: Sequence[torch.Tensor]) -> list[int]:
+    """`read_size` for streams on one device, with one wait."""
+    if streams[0].is_cpu or len(streams) == 1:
+        return list(map(read_size, streams))
+    return torch.cat([stream[:8] for stream in streams]).view(torch.int64).tolist()

@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<4sBBH24sQ")  # magic, version, level, dimensions, dtyp
 _CHECKSUM = struct.Struct("<Q")
 
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
-_DTYPES = {
+DTYPES = {
     dtype_name(d).encode(): d
     for d in vars(torch).values()
     if isinstance(d, torch.dtype) and d not in _QUANTIZED
@@ -100,7 +100,7 @@ def parse(data: Bytes) -> Parts:
     ):
         raise CorruptDataError("the checksum does not match: the data is damaged")
 
-    level, dtype = _find_level(number), _DTYPES.get(name.rstrip(b"\0"))
+    level, dtype = _find_level(number), DTYPES.get(name.rstrip(b"\0"))
     if dtype is None:
         raise CorruptDataError(f"torch {torch.__version__} has no dtype {name.rstrip(bytes(1))!r}")
     shape = _read_shape(data[_HEADER.size : stream_at], dtype)

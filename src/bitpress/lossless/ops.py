@@ -6,32 +6,32 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from torch.autograd.graph import increment_version
 
-from bitpress._core.checks import check_output, resolved
+from bitpress._core.checks import resolved
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.memory import empty
 from bitpress.lossless import backends
-from bitpress.lossless.buffers import read_size
+from bitpress.lossless.buffers import read_size, read_sizes
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.container import Parts
 from bitpress.lossless.jobs import Job, Plan, make_job, plan_for, plan_output
 from bitpress.lossless.levels import find_level
+from bitpress.lossless.pages import Values, check_like, mark_written, readable
 
 _SMALL_SCRATCH = 32 << 20
 
 
 @outside_graphs
-def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
-    """Compresses a tensor of any dtype, shape and strides without loss, on its own device.
+def compress(x: Values, level: str = "fast") -> Compressed:
+    """Compresses a tensor of any dtype, shape and strides, or `Pages`, without loss, on its own device.
 
     On a GPU this waits for the result's size; `compress_into` does not wait.
     """
-    x = resolved(x, "x")
+    x = readable(x, "x")
     refuse_capture(x, "compress()", "use compress_into()")
     plan, device = plan_for(x, level), x.device
     layout = plan.layout
-    if x.is_cpu or _measures_first([plan]):
+    if not x.is_cuda or _measures_first([plan]):
         return _compress_together([x], level)[0]
     # The same in fewer steps, for which a GPU would wait.
     fixed = empty(layout.fixed, torch.uint8, device)
@@ -42,16 +42,16 @@ def compress(x: torch.Tensor, level: str = "fast") -> Compressed:
 
 
 @outside_graphs
-def decompress(compressed: Compressed, out: torch.Tensor | None = None) -> torch.Tensor:
+def decompress(compressed: Compressed, out: Values | None = None) -> torch.Tensor:
     """The tensor's exact bits, on the device of `compressed`. Does not wait for a GPU.
 
-    The result is contiguous, or is `out`, which may have any strides.
+    The result is contiguous, or is `out`, which may have any strides or be `Pages`.
     """
     job = _decode_job(compressed, out, "compressed")
     backends.decoder(job)()
     if out is not None:
-        increment_version(out)
-    return job.owners[0]
+        mark_written(out)
+    return job.owners[0]  # type: ignore[no-any-return]
 
 
 @outside_graphs
@@ -74,8 +74,7 @@ def decompress_batch(batch: Iterable[Compressed]) -> list[torch.Tensor]:
     jobs = [_decode_job(compressed, None, f"batch[{i}]") for i, compressed in enumerate(batch)]
     for x in {job.device: job.owners[0] for job in jobs}.values():
         refuse_capture(x, "decompress_batch()", "use Batch")
-    for table in backends.make_tables(jobs):
-        table.decode()
+    backends.decode_all(jobs)
     return [job.owners[0] for job in jobs]
 
 
@@ -85,7 +84,7 @@ def _measures_first(plans: list[Plan]) -> bool:
     return spare > _SMALL_SCRATCH and 2 * spare > sum(plan.layout.fixed for plan in plans)
 
 
-def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compressed]:
+def _compress_together(tensors: Sequence[Values], level: str) -> list[Compressed]:
     refuse_capture(tensors[0], "compress_batch()", "use Batch")
     device, plans = tensors[0].device, [plan_for(x, level) for x in tensors]
     fixed = [empty(plan.layout.fixed, torch.uint8, device) for plan in plans]
@@ -96,11 +95,7 @@ def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compress
         workspaces = accumulate((plan.layout.workspace for plan in plans), initial=workspace.data_ptr())
         jobs = list(map(make_job, plans, tensors, fixed, rooms, workspaces))
         backends.encode_all([job._replace(owners=(*job.owners, workspace)) for job in jobs])
-        if device.type == "cpu" or len(fixed) == 1:
-            sizes = list(map(read_size, fixed))
-        else:
-            sizes = torch.cat([part[:8] for part in fixed]).view(torch.int64).tolist()
-        return [size - plan.layout.fixed for size, plan in zip(sizes, plans, strict=True)]
+        return [size - plan.layout.fixed for size, plan in zip(read_sizes(fixed), plans, strict=True)]
 
     spares = [plan.layout.spare for plan in plans]
     if device.type == "cpu":  # where memory that was never touched is free, and can be given back
@@ -124,19 +119,12 @@ def _compress_together(tensors: list[torch.Tensor], level: str) -> list[Compress
     ]
 
 
-def _decode_job(compressed: Compressed, out: torch.Tensor | None, name: str) -> Job:
+def _decode_job(compressed: Compressed, out: Values | None, name: str) -> Job:
     if not isinstance(compressed, Compressed):
         raise TypeError(f"{name} must be a Compressed, got {type(compressed).__name__}")
     level, dtype, shape, fixed, runs = compressed._parts
     if out is None:
         out = empty(shape, dtype, fixed.device)
     else:
-        check_output(out, "out")
-        for what, got, wanted in [
-            ("dtype", out.dtype, dtype),
-            ("shape", out.shape, shape),
-            ("device", out.device, fixed.device),
-        ]:
-            if got != wanted:
-                raise ValueError(f"out must have {what} {wanted}, got {got}")
+        check_like(out, dtype, shape, fixed.device)
     return make_job(plan_output(out, level, "out"), out, fixed, runs)

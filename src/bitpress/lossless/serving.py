@@ -2,16 +2,16 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
-from bitpress._core.checks import check_output, resolved
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.graphs import needs_operator, outside_graphs, refuse_capture, register
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import check_buffer, check_holds, check_pair, check_room, read_head
 from bitpress.lossless.jobs import Job, make_job, plan_for, plan_output
+from bitpress.lossless.pages import Pages, Values, check_writable, mark_written, readable
 from bitpress.lossless.stream import HEAD, LINE
 
 # Servers use the same memory again and again, and checking it takes longer than a small kernel runs.
@@ -31,26 +31,30 @@ def compress_bound(count: int, dtype: torch.dtype) -> int:
     return (count * dtype.itemsize * 129 // 128 + 2048 + LINE - 1) // LINE * LINE
 
 
-def compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str = "fast") -> None:
+def compress_into(x: Values, buffer: torch.Tensor, level: str = "fast") -> None:
     """Compresses `x` into the start of `buffer`, on the current stream.
 
     `buffer` is a flat uint8 tensor on the same device, aligned to 16 bytes and sized by
     `compress_bound`. Only its first `compressed_size(buffer)` bytes need to be kept or sent.
     """
-    if needs_operator():
+    if isinstance(x, Pages):
+        _compress_pages(x, buffer, level)
+    elif needs_operator():
         _compress_op(x.detach(), buffer, level)
     else:
         _compress_into(x, buffer, level)
 
 
-def decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str = "fast") -> None:
+def decompress_into(buffer: torch.Tensor, out: Values, level: str = "fast") -> None:
     """Fills `out`, which may be strided, from what `compress_into` wrote, on the current stream.
 
     `out` must have the dtype and number of values that were compressed. If it does not, or the
     buffer is cut short, the CPU raises `CorruptDataError`. A GPU cannot raise without waiting, so
     it sets every bit of the values that it cannot decode, which makes floats NaN.
     """
-    if needs_operator():
+    if isinstance(out, Pages):
+        _decompress_pages(buffer, out, level)
+    elif needs_operator():
         _decompress_op(buffer, out, level)
     else:
         _decompress_into(buffer, out, level)
@@ -73,35 +77,35 @@ def compressed_size(buffer: torch.Tensor) -> int:
     return size
 
 
-def _compress_into(x: torch.Tensor, buffer: torch.Tensor, level: str) -> None:
+def _compress_into(x: Values, buffer: torch.Tensor, level: str) -> None:
     _run(_prepare_compress, x, buffer, level)
 
 
-def _decompress_into(buffer: torch.Tensor, out: torch.Tensor, level: str) -> None:
+def _decompress_into(buffer: torch.Tensor, out: Values, level: str) -> None:
     _run(_prepare_decompress, out, buffer, level)
-    increment_version(out)
+    mark_written(out)
 
 
-def _prepare_compress(x: torch.Tensor, buffer: torch.Tensor, level: str) -> Job:
-    x = resolved(x, "x")
+def _prepare_compress(x: Values, buffer: torch.Tensor, level: str) -> Job:
+    x = readable(x, "x")
     plan = plan_for(x, level)
     check_pair(plan, x, buffer, "buffer")
     check_room(plan, buffer, "buffer")
     return make_job(plan, x, buffer)
 
 
-def _prepare_decompress(out: torch.Tensor, buffer: torch.Tensor, level: str) -> Job:
-    check_output(out, "out")
+def _prepare_decompress(out: Values, buffer: torch.Tensor, level: str) -> Job:
+    check_writable(out, "out")
     plan = plan_output(out, level, "out")
     check_pair(plan, out, buffer, "buffer")
     check_holds(plan.layout.fixed, buffer, "buffer")
     return make_job(plan, out, buffer)
 
 
-def _run(prepare: Callable[..., Job], x: torch.Tensor, buffer: torch.Tensor, level: str) -> None:
+def _run(prepare: Callable[..., Job], x: Any, buffer: torch.Tensor, level: str) -> None:
     try:
         key = (prepare, level, _identity(x), _identity(buffer))
-    except (AttributeError, RuntimeError):  # no plain tensor, as `prepare` will say
+    except (AttributeError, RuntimeError):  # pages, or what `prepare` will refuse
         key = None
     launch = _launches.get(key)
     if launch is None:
@@ -119,5 +123,6 @@ def _identity(x: torch.Tensor) -> tuple[object, ...]:
     return x.data_ptr(), x.device, x.dtype, x.shape, x.stride(), x.requires_grad, x.is_neg(), x.is_conj()
 
 
+_compress_pages, _decompress_pages = outside_graphs(_compress_into), outside_graphs(_decompress_into)
 _compress_op = register("compress_into(Tensor x, Tensor(a!) buffer, str level) -> ()", _compress_into)
 _decompress_op = register("decompress_into(Tensor buffer, Tensor(a!) out, str level) -> ()", _decompress_into)

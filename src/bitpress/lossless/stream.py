@@ -20,6 +20,8 @@ EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float32": 8}
 # the values, the fixed part and the runs, the bytes of room there, and the address of the
 # encoder's workspace. A layout's fields follow.
 VALUES, STREAM, RUNS, ROOM, WORKSPACE, TAG, FIXED, COUNT = range(8)
+# How a kernel gets its job: as its argument, from a table, or from a table and a `backends.Move`.
+SINGLE, TABLE, MOVED = range(3)
 
 
 class Layout(NamedTuple):

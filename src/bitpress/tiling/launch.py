@@ -98,7 +98,7 @@ def turn(last: torch.Tensor, other: torch.Tensor, to_last: bool) -> None:
 @lru_cache(4096)
 def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...]], ...]) -> backend.Start:
     device, dtype, shape, strides = band
-    numbers, more = [], 5 - len(shape)
+    numbers, more = list[int](), 5 - len(shape)
     for offset, size, steps in boxes:
         for dim in (0, *range(2, len(shape))):
             numbers += offset // strides[dim] % shape[dim], size[dim], steps[dim] * dtype.itemsize

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from operator import itemgetter
 
+from bitpress._core.units import format_bytes
 from bitpress.tiling import sizes
 from bitpress.tiling.flow import Flow, Stage
 from bitpress.tiling.fuse import fuse
@@ -15,7 +16,7 @@ from bitpress.tiling.nodes.calls import PRODUCTS, Call
 from bitpress.tiling.nodes.norms import GroupScales
 from bitpress.tiling.peak import predict
 from bitpress.tiling.schedule import Sizer, Step, rows_of
-from bitpress.tiling.sizes import MIB, BudgetError, Policy, format_bytes
+from bitpress.tiling.sizes import MIB, BudgetError, Policy
 from bitpress.tiling.trace import Template, Trace
 
 _INDEX_LIMIT, _NEVER = 1 << 31, 1 << 80

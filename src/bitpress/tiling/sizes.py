@@ -4,19 +4,15 @@ A row is one step along whichever dimension is cut: the height of an image, the 
 """
 
 import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-_UNITS = {"b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
+from bitpress._core.units import GIB as GIB
+from bitpress._core.units import KIB as KIB
+from bitpress._core.units import MIB as MIB
+from bitpress._core.units import format_bytes, parse_bytes
 
 # For each band, the row before which it stops. A band may be empty.
 Stops = tuple[int, ...]
@@ -52,24 +48,7 @@ class BudgetError(ValueError):
 
 
 def parse_budget(budget: int | float | str) -> int:
-    """Bytes, or text such as "2GiB" (2^31) and "1.5 GB" (1.5 * 10^9)."""
-    if isinstance(budget, str):
-        found = re.fullmatch(r"\s*([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})\s*([a-z]*)\s*", budget.lower())
-        if not found or (found[2] or "b") not in _UNITS:
-            raise ValueError(
-                f'budget must be a number and a unit, such as "2GiB" or "500 MB", got {budget!r}'
-            )
-        return int(Fraction(found[1]) * _UNITS[found[2] or "b"])
-    if isinstance(budget, bool) or not hasattr(budget, "__int__"):
-        raise TypeError(f"budget must be a number of bytes or text, got {type(budget).__name__}")
-    if not 0 <= budget < 1 << 80:
-        raise ValueError(f"budget must be finite and not negative, got {budget}")
-    return int(budget)
-
-
-def format_bytes(count: int) -> str:
-    unit, name = (GIB, "GiB") if count >= 10 * GIB else (MIB, "MiB") if count >= MIB else (KIB, "KiB")
-    return f"{count / unit:,.1f} {name}"
+    return parse_bytes(budget, "budget")
 
 
 def operator_budget(total_bytes: int, weight_bytes: int, policy: Policy) -> int:

@@ -27,6 +27,7 @@ from bitpress.lossless.device_jobs import (
     RUNS,
     STREAM,
     TAG,
+    VALUES,
     copy_items,
     find_work,
     has_tag,
@@ -213,6 +214,20 @@ def _code(
         # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
         if ARCH > 0 and QUADS and len(walk) == 1 and left >= BLOCK:
             step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
+        elif ARCH > 0 and QUADS and len(walk) == 4 and walk[1] % BLOCK == 0:
+            # Pages of whole blocks, each of which is then like a part of a plain tensor.
+            page = block * BLOCK // walk[1]
+            values = tl.load(pointer(job[VALUES], tl.int64) + page) - page * walk[1] * ITEM
+            step(
+                (values,) + job[1:],
+                walk[:1],
+                block,
+                tl.full((), BLOCK // 8, tl.int32),
+                ITEM,
+                EXPONENT,
+                QUADS,
+                ARCH,
+            )
         else:
             step(job, walk, block, tl.minimum(left, BLOCK).to(tl.int32) >> 3, ITEM, EXPONENT, QUADS, ARCH)
 

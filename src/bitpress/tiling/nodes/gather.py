@@ -97,7 +97,7 @@ def gather(
     if steps == strides and len(placed) + len(zeros) > 1 and backend.uses_triton(like.device):
         # One launch for all, since the host's time for each is what a small band costs.
         launch, item = load("bitpress.tiling.launch"), like.element_size()
-        together, rest = list[tuple[int, torch.Tensor]](), []
+        together, rest = list[tuple[int, torch.Tensor]](), list[tuple[int, torch.Tensor]]()
         for offset, x in placed:
             fits = x.dtype is like.dtype and _has_aligned_pixels(x.shape, x.stride(), shape[1], item)
             fits = fits and len(together) < launch.PIECES and not x.data_ptr() % 16 and not x.is_neg()

@@ -1,0 +1,150 @@
+"""A KV cache for `generate` that stays compressed."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from transformers import cache_utils
+
+from bitpress._core.checks import Device, usable_device
+from bitpress._core.graphs import outside_graphs, refuse_capture
+from bitpress.files.reader import open_file
+from bitpress.files.writer import Lazy, save_lazily
+from bitpress.hf.cache_layers import CompressedLayer, CompressedSlidingLayer
+from bitpress.lossless.levels import find_level
+from bitpress.transfer import HostStore, recv, send
+
+_LAYERS = "layers"  # names the table with each layer's number, tokens so far, and window or 0
+_PARTS = "keys", "values"
+
+
+class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
+    """`DynamicCache` with its keys and values compressed without loss, so that `generate` gives the same tokens.
+
+    With `offload`, a `HostStore` or the limit of a new one, they stay in pinned host memory and come back a layer
+    ahead of their use. Layers other than full, sliding and chunked attention are kept as they are.
+    """
+
+    def __init__(
+        self, config: Any, *, level: str = "fast", offload: HostStore | int | str | None = None
+    ) -> None:
+        if not hasattr(config, "get_text_config"):
+            raise TypeError(f"config must be a model's config, got {type(config).__name__}")
+        super().__init__(config=config)
+        level = find_level(level).name
+        self.store = offload if offload is None or isinstance(offload, HostStore) else HostStore(offload)
+        for number, layer in enumerate(self.layers):
+            if type(layer) is cache_utils.DynamicLayer:
+                self.layers[number] = CompressedLayer(level, self.store)
+            elif type(layer) is cache_utils.DynamicSlidingWindowLayer:
+                self.layers[number] = CompressedSlidingLayer(
+                    level, self.store, sliding_window=layer.sliding_window
+                )
+        self._own = {n: layer for n, layer in enumerate(self.layers) if isinstance(layer, CompressedLayer)}
+        if not self._own:
+            raise ValueError("this model has no layer of full, sliding or chunked attention to compress")
+        self._next = dict(zip(self._own, [*self._own][1:] + [*self._own][:1], strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        """What the compressed layers hold, on the device and the host together."""
+        return sum(history.nbytes for layer in self._own.values() for history in layer.histories)
+
+    @outside_graphs
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *more: Any, **named: Any
+    ) -> Any:
+        refuse_capture(key_states, "a CompressedCache", "it grows, as a DynamicCache does")
+        states = self.layers[layer_idx].update(key_states, value_states, *more, **named)
+        if self.store is not None and layer_idx in self._next:
+            self._own[self._next[layer_idx]].prefetch()
+        return states
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        rows = beam_idx.tolist()  # one wait for all layers
+        for layer in self.layers:
+            layer.select(rows, beam_idx) if isinstance(layer, CompressedLayer) else layer.reorder_cache(
+                beam_idx
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an archive, in the memory of one layer."""
+        table = self._table()
+        tensors = {_LAYERS: Lazy(table.dtype, table.shape, lambda: table)}
+        for number, layer in self._own.items():
+            for k, history in enumerate(layer.histories if layer.cumulative_length else ()):
+                rows, heads, _, channels = history.tail.shape
+                held = min(len(history), layer.sliding_window - 1) if layer.sliding_window else len(history)
+                shape, part = torch.Size((rows, heads, held, channels)), _PARTS[k]
+                tensors[f"{_LAYERS}.{number}.{part}"] = Lazy(
+                    history.tail.dtype, shape, partial(getattr, layer, part)
+                )
+        save_lazily(tensors, path, None, "dense")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], config: Any, device: Device = "cpu", **options: Any) -> Self:
+        """What `save` wrote, for the same model. `options` are those of a new cache."""
+        cache = cls(config, **options)
+        with open_file(path, device=usable_device(device)) as file:
+            if _LAYERS not in file.keys():  # noqa: SIM118
+                raise ValueError(f"{os.fspath(path)} is no saved CompressedCache")
+            cache._fill(
+                file.get_tensor(_LAYERS),
+                lambda n: [file.get_tensor(f"{_LAYERS}.{n}.{part}") for part in _PARTS],
+            )
+        return cache
+
+    def send(self, dst: int, group: Any = None, tag: int = 0, *, level: str = "fast") -> None:
+        """Sends it to `CompressedCache.recv`, a layer at a time."""
+        send(self._table(), dst, group, tag)
+        for layer in self._own.values():
+            if layer.cumulative_length:
+                send([layer.keys, layer.values], dst, group, tag, level=level)
+
+    @classmethod
+    def recv(
+        cls,
+        src: int,
+        config: Any,
+        device: Device | None = None,
+        group: Any = None,
+        tag: int = 0,
+        **options: Any,
+    ) -> Self:
+        """What `src` sent, on `device` as for `transfer.recv`. `options` are those of a new cache."""
+        cache = cls(config, **options)
+        cache._fill(recv(src, "cpu", group, tag), lambda _: recv(src, device, group, tag))
+        return cache
+
+    def _table(self) -> torch.Tensor:
+        for number, layer in enumerate(self.layers):
+            if number not in self._own and type(layer).__name__ != "DummyLayer":
+                raise ValueError(f"layer {number} is a {type(layer).__name__}, which cannot be saved or sent")
+        rows = [(n, layer.cumulative_length, layer.sliding_window or 0) for n, layer in self._own.items()]
+        return torch.tensor(rows, device="cpu")
+
+    def _fill(self, table: Any, fetch: Callable[[int], Any]) -> None:
+        own = self._table()
+        if not (isinstance(table, torch.Tensor) and table.dtype == own.dtype and table.shape[1:] == (3,)):
+            raise ValueError("what came is no CompressedCache")
+        rows, fits = table.tolist(), table[:, ::2].tolist() == own[:, ::2].tolist()
+        for number, length, window in rows:
+            states = (
+                fetch(number) if length else None
+            )  # also if it is of no use, to keep in step with a sender
+            if states and fits:
+                held = min(length, window - 1) if window else length
+                if [x.shape[2:3] for x in states] != [(held,)] * 2:
+                    raise ValueError(
+                        f"layer {number} does not have the {held} tokens that it is said to have"
+                    )
+                self._own[number].update(*states)
+                self._own[number].cumulative_length = length
+        if not fits:
+            got, wanted = ([window for *_, window in some] for some in (rows, own.tolist()))
+            raise ValueError(
+                f"the cache is of another model: it has {len(got)} layers with windows {sorted(set(got))}, "
+                f"and the config {len(wanted)} with {sorted(set(wanted))}, where 0 is full attention"
+            )

@@ -1,0 +1,235 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bitpress as bp
+from bitpress.hf import CompressedCache, cache_layers, history
+from bitpress.transfer import HostFullError, HostStore
+from tests.helpers import assert_same
+from tests.transfer.ranks import run_ranks
+
+SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+SMALL |= {"num_key_value_heads": 2, "num_hidden_layers": 2, "initializer_range": 0.2, "pad_token_id": 0}
+CONFIGS = {
+    "full": transformers.LlamaConfig(**SMALL, eos_token_id=None),
+    "mixed": transformers.Gemma2Config(**SMALL, eos_token_id=None, head_dim=16, sliding_window=24),
+}
+MODES = {
+    "greedy": {},
+    "sampled": {"do_sample": True},
+    "beam": {"num_beams": 3, "num_return_sequences": 2},
+    "assisted": {"assistant_model": None},
+    "lookup": {"prompt_lookup_num_tokens": 9},
+}
+
+
+def shorten(patch):
+    patch.setattr(history, "KEPT", 2)
+    for module in (history, cache_layers):
+        patch.setattr(module, "GRAIN", 8)
+        patch.setattr(module, "LONGEST", 16)
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    shorten(monkeypatch)
+
+
+def build(kind, device="cpu"):
+    return (
+        transformers.AutoModelForCausalLM.from_config(CONFIGS[kind], dtype=torch.bfloat16).to(device).eval()
+    )
+
+
+def states(rows, tokens, device="cpu", channels=16):
+    """Keys and values, laid out as a model's projections leave them."""
+    return [torch.randn(rows, tokens, 2, n, device=device).bfloat16().transpose(1, 2) for n in (channels, 8)]
+
+
+def filled(cache, tokens=50, device="cpu"):
+    for number in range(2):
+        cache.update(*states(2, tokens, device), number)
+    return cache
+
+
+def assert_same_cache(got, expected):
+    for ours, theirs in zip(got.layers, expected.layers, strict=True):
+        assert (ours.get_seq_length(), ours.get_mask_sizes(3)) == (
+            theirs.get_seq_length(),
+            theirs.get_mask_sizes(3),
+        )
+        assert_same(ours.keys, theirs.keys)
+        assert_same(ours.values, theirs.values)
+
+
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("kind", "offload"), [("full", None), ("mixed", None), ("mixed", "8MiB")])
+def test_generate_gives_the_tokens_and_logits_of_a_dynamic_cache(mode, kind, offload, place):
+    model, options = build(kind, place), dict(MODES[mode])
+    if mode == "assisted":
+        options["assistant_model"] = build("full", place)
+    prompt = torch.randint(1, 9, (1 if mode in ("assisted", "lookup") else 2, 37), device=place)
+    prompt[1:, :11] = 0
+    options |= {"attention_mask": (prompt != 0).long(), "max_new_tokens": 30, "min_new_tokens": 30}
+    results = []
+    for cache in (
+        CompressedCache(model.config, offload=offload),
+        transformers.DynamicCache(config=model.config),
+    ):
+        torch.manual_seed(1)
+        results.append(
+            model.generate(
+                prompt, past_key_values=cache, output_logits=True, return_dict_in_generate=True, **options
+            )
+        )
+    got, expected = results
+    assert_same(got.sequences, expected.sequences)
+    assert_same(torch.stack(got.logits), torch.stack(expected.logits))
+    assert all(layer.histories[0]._sealed for layer in got.past_key_values.layers)
+
+
+STEPS = st.one_of(
+    st.tuples(st.just("update"), st.integers(1, 45)),
+    st.tuples(st.just("draft"), st.integers(1, 45), st.integers(0, 45)),
+    st.tuples(
+        st.sampled_from(["reorder_cache", "batch_select_indices"]),
+        st.lists(st.integers(0, 9), min_size=1, max_size=3),
+    ),
+    st.tuples(st.sampled_from(["repeat", "copy"])),
+)
+
+
+@given(st.lists(STEPS, max_size=8), st.sampled_from([{}, {"offload": "8MiB"}, {"level": "dense"}]))
+@settings(max_examples=60)
+def test_any_steps_leave_what_a_dynamic_cache_has(steps, options):
+    with pytest.MonkeyPatch.context() as patch:
+        shorten(patch)
+        ours, theirs = (
+            CompressedCache(CONFIGS["mixed"], **options),
+            transformers.DynamicCache(config=CONFIGS["mixed"]),
+        )
+        rows = 2
+        for name, *numbers in [("update", 20), *steps]:
+            if name in ("update", "draft"):
+                for number, layer in enumerate(ours.layers):
+                    layer.record_past = theirs.layers[number].record_past = name == "draft"
+                    new = states(rows, numbers[0])
+                    for pair in zip(ours.update(*new, number), theirs.update(*new, number), strict=True):
+                        assert_same(*pair)
+            if name == "copy":
+                ours, old = copy.deepcopy(ours), ours
+                old.update(*states(rows, 30), 1)
+            for cache in (ours, theirs):
+                if name == "draft":
+                    cache.crop(-min(numbers))
+                elif name == "repeat":
+                    cache.batch_repeat_interleave(2)
+                elif name in ("reorder_cache", "batch_select_indices"):
+                    getattr(cache, name)(torch.tensor(numbers[0]) % rows)
+            rows = len(theirs.layers[0].keys)
+            assert_same_cache(ours, theirs)
+
+
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize("channels", [16, 7])
+def test_the_kernel_decodes_all_segments(triton_device, channels):
+    keys = states(2, 27, triton_device, channels)[0]
+    held = history.History(keys, "fast", HostStore("1MiB") if channels == 7 else None, 16)
+    held.extend(keys[:, :, :26])
+    held.seal()
+    assert_same(held.extend(keys[:, :, 26:]), keys)
+
+
+def test_each_token_is_encoded_once_and_the_cache_is_small(monkeypatch, place):
+    encoded = []
+    monkeypatch.setattr(
+        history, "compress_batch", lambda xs, level: (encoded.extend(xs), bp.compress_batch(xs, level))[1]
+    )
+    cache = CompressedCache(CONFIGS["full"])
+    cache.update(*states(1, 9000, place), 0)
+    assert cache.nbytes < 0.72 * 9000 * 96
+    cache.batch_repeat_interleave(2)
+    for _ in range(200):
+        cache.update(*states(2, 5, place), 0)
+        cache.crop(-3)
+        cache.reorder_cache(torch.tensor([1, 0]))
+    assert sum(map(len, encoded)) == 2 * (8960 + 2 * 256)
+
+
+def test_a_window_frees_what_has_left_it():
+    cache = CompressedCache(transformers.MistralConfig(**SMALL, sliding_window=1000))
+    for _ in range(8):
+        cache.update(*states(1, 700), 0)
+    assert cache.nbytes < 1000 * 96
+    with pytest.raises(RuntimeError, match="activate_past_recording"):
+        cache.crop(-300)
+    cache.reset()
+    assert (cache.nbytes, cache.get_seq_length()) == (0, 0)
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_saving_and_loading(tmp_path, place):
+    cache, path = filled(CompressedCache(CONFIGS["mixed"]), device=place), tmp_path / "prompt.bp"
+    cache.save(path)
+    assert_same_cache(CompressedCache.load(path, CONFIGS["mixed"], place, offload="1MiB"), cache)
+    with pytest.raises(ValueError, match="of another model"):
+        CompressedCache.load(path, CONFIGS["full"])
+    CompressedCache(CONFIGS["full"]).save(path)
+    assert CompressedCache.load(path, CONFIGS["full"]).get_seq_length() == 0
+    bp.save_file({"x": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match="no saved CompressedCache"):
+        CompressedCache.load(path, CONFIGS["full"])
+
+
+def sending(rank, device):
+    cache = filled(CompressedCache(CONFIGS["mixed"]), 600, device)
+    if rank == 0:
+        cache.send(1)
+        cache.send(1)
+    else:
+        with pytest.raises(ValueError, match="of another model"):
+            CompressedCache.recv(0, CONFIGS["full"])
+        assert_same_cache(CompressedCache.recv(0, CONFIGS["mixed"], device), cache)
+    torch.distributed.barrier()
+
+
+@pytest.mark.parametrize("way", ["gloo-cpu", pytest.param("nccl-cuda", marks=pytest.mark.gpu)])
+def test_sending(way, tmp_path):
+    run_ranks(sending, way, tmp_path)
+
+
+def test_bad_use():
+    cache = filled(CompressedCache(CONFIGS["full"]))
+    with pytest.raises(ValueError, match="cannot continue"):
+        cache.update(*states(3, 1), 0)
+    with pytest.raises(ValueError, match="negative"):
+        cache.crop(5)
+    with pytest.raises(AttributeError, match="cannot be assigned"):
+        cache.layers[0].keys = torch.ones(1)
+    with pytest.raises(TypeError, match="config"):
+        CompressedCache(None)
+    with pytest.raises(HostFullError):
+        filled(CompressedCache(CONFIGS["full"], offload=1000), 600)
+
+
+def test_the_example_decodes_the_text_of_a_single_process():
+    example = Path(__file__).parents[2] / "examples" / "prefill_and_decode.py"
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    result = subprocess.run([*command, example, "--tokens=6"], capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    assert "equals that of a single process" in result.stdout
