@@ -16,7 +16,7 @@ from benchmarks import harness, samples
 from benchmarks.harness import MIB
 
 LAYERS = 32
-# The shape of a page of one layer in memory, the order in which the engine sees a layer, page_dim and page_size.
+# A layer's shape in memory, the order in which the engine sees it, page_dim and page_size.
 POOLS = {
     "vLLM, 32 KiB": ((2, -1, 16, 8, 128), (0, 1, 2, 3, 4), 1, 1),
     "vLLM, heads first, 64 KiB": ((-1, 2, 8, 16, 128), (0, 1, 3, 2, 4), 0, 1),

@@ -28,6 +28,8 @@ def test_the_benchmark_page_shows_the_saved_results():
         "docs/kv",
         "docs/kv-ops",
         "docs/tiling",
+        "docs/caches",
+        "docs/transfer",
     ],
 )
 def test_python_examples_run(page, tmp_path):

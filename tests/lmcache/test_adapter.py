@@ -161,5 +161,12 @@ def test_bad_parameters(tmp_path, parameters, message):
 
 
 def test_without_lmcache_the_error_names_the_extra():
-    code = "import sys; sys.modules['lmcache'] = None\ntry: import bitpress.lmcache\nexcept ImportError as e: print(e)"
+    code = """
+        import sys
+        sys.modules["lmcache"] = None
+        try:
+            import bitpress.lmcache
+        except ImportError as error:
+            print(error)
+    """
     assert "bitpress[lmcache]" in run_python(code)

@@ -56,11 +56,8 @@ def check_round_trip(layers, others, dim, size, source, target, level):
     ids=str,
 )
 def test_pages_go_from_pool_to_pool(name, dtype, level, backend, device):
-    if (
-        (backend == "triton"
-        and not HAS_GPU
-        and dtype is not torch.bfloat16)
-        or (backend == "triton" and not HAS_GPU and level == "dense" and name != "sglang")
+    if (backend == "triton" and not HAS_GPU and dtype is not torch.bfloat16) or (
+        backend == "triton" and not HAS_GPU and level == "dense" and name != "sglang"
     ):
         pytest.skip("runs on a GPU only")
     layers, others = (make_layers(name, dtype, device) for _ in range(2))

@@ -16,7 +16,7 @@ WAYS = ["gloo-cpu", *(pytest.param(way, marks=pytest.mark.gpu) for way in ("gloo
 
 def _main(function, rank, count, way, folder):
     backend, device = way.split("-")
-    # Ranks may share a GPU if NCCL takes them for other hosts. Its watchdog is to raise, not to end the process.
+    # Ranks may share a GPU if NCCL takes them for other hosts. Its watchdog is not to end the process.
     os.environ.update(
         NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", TORCH_NCCL_ASYNC_ERROR_HANDLING="2"
     )

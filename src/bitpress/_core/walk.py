@@ -4,8 +4,8 @@
 
 Neighbouring dimensions that continue each other are merged, so a contiguous tensor has none.
 
-A walk over scattered pages has an even length. Its outermost span is a page, whose jump leads back to offset 0,
-and its last number is that of the last page. The tensor's address is then that of a list of the pages' addresses.
+A walk over scattered pages has an even length. Its outermost span is a page, whose jump leads back to offset
+0, and it ends with the number of the last page. It starts from a list of the pages' addresses.
 """
 
 from collections.abc import Sequence

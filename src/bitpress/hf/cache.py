@@ -21,10 +21,10 @@ _PARTS = "keys", "values"
 
 
 class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
-    """`DynamicCache` with its keys and values compressed without loss, so that `generate` gives the same tokens.
+    """`DynamicCache` with keys and values compressed without loss, so `generate` gives the same tokens.
 
-    With `offload`, a `HostStore` or the limit of a new one, they stay in pinned host memory and come back a layer
-    ahead of their use. Layers other than full, sliding and chunked attention are kept as they are.
+    With `offload`, a `HostStore` or the limit of a new one, they stay in pinned host memory and come back a
+    layer ahead of their use. Layers other than full, sliding and chunked attention are kept as they are.
     """
 
     def __init__(

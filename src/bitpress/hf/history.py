@@ -1,7 +1,7 @@
 """The keys or the values of one attention layer: compressed segments, and then a plain tail.
 
-A segment is some tokens of one sequence, as (tokens, heads, channels). It is encoded once and never changes, so
-beams and copies share it. One launch decodes all segments straight into the tensor that attention reads.
+A segment is some tokens of one sequence, as (tokens, heads, channels). It is encoded once and never changes,
+so beams and copies share it. One launch decodes all segments straight into the tensor that attention reads.
 """
 
 from copy import copy
@@ -58,7 +58,7 @@ class Decoder:
         (self._table,) = backends.make_tables(jobs)
 
     def prefetch(self, side: torch.cuda.Stream | None) -> None:
-        """Starts to bring parked segments to the device, on a stream beside the current one if there is one."""
+        """Starts to bring parked segments to the device, on the `side` stream if there is one."""
         if self._leases and not self._staged:
             staged = empty(self._size, torch.uint8, self._device)
             if side is not None:
@@ -113,7 +113,7 @@ class History:
         tail = self.tail
         if new.dtype is not tail.dtype or new.shape[:2] != tail.shape[:2] or new.shape[3:] != tail.shape[3:]:
             raise ValueError(
-                f"the cache holds {tail.dtype} states of shape {(*tail.shape[:2], len(self), tail.shape[3])}, "
+                f"the cache has {tail.dtype} states of shape {(*tail.shape[:2], len(self), tail.shape[3])}, "
                 f"which {new.dtype} states of shape {tuple(new.shape)} cannot continue"
             )
         tail = torch.cat([tail, new], 2)

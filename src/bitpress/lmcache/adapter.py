@@ -1,4 +1,4 @@
-"""LMCache's interface for second-level storage: tasks that are submitted, signalled on a descriptor, and collected."""
+"""LMCache's interface for second-level storage: tasks are submitted, signalled and then collected."""
 
 import itertools
 import threading
@@ -58,7 +58,7 @@ def _tensors(chunk: Any) -> list[torch.Tensor]:
 
 
 class CompressedAdapter(L2AdapterInterface):  # type: ignore[misc]
-    """Keeps chunks in files, compressed without loss. docs/transfer.md lists its `adapter_params`."""
+    """Keeps chunks in files, compressed without loss. docs/lmcache.md lists its `adapter_params`."""
 
     def __init__(self, parameters: dict[str, Any], **_: Any) -> None:
         given = _DEFAULTS | parameters

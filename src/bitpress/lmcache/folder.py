@@ -1,7 +1,7 @@
 """A folder with an archive for each chunk.
 
-A file's name is a hash of its key, so that no model's name or salt is ever part of a path. The key itself is in
-the archive's metadata.
+A file's name is a hash of its key, so that no model's name or salt is ever part of a path. The key itself is
+in the archive's metadata.
 """
 
 import hashlib

@@ -23,8 +23,8 @@ _launcher = partial(load, "bitpress._core.launch")
 class Move(NamedTuple):
     """Lets a table of contiguous jobs decode into new memory each time, by one walk for all.
 
-    A job's values go to `values + its VALUES + its WORKSPACE * row_step`, and `streams` is added to its stream's
-    addresses.
+    A job's values go to `values + its VALUES + its WORKSPACE * row_step`, and `streams` is added to its
+    stream's addresses.
     """
 
     values: int

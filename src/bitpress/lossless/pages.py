@@ -20,8 +20,8 @@ Index = tuple[int | slice, ...]
 class PagedPool:
     """The layers of a paged cache. `pool[block_table]` is some of its `Pages`, across all layers.
 
-    `layers` is a list of tensors of one dtype and layout, or a single tensor. Page p is the `page_size` rows from
-    row `p * page_size` on along their dimension `page_dim`.
+    `layers` is a list of tensors of one dtype and layout, or a single tensor. Page p is the `page_size` rows
+    from row `p * page_size` on along their dimension `page_dim`.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class PagedPool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pages:
-    """Stands for `torch.stack([layer.index_select(page_dim, block_table) for layer in layers])`, with no copy."""
+    """Stands for `torch.stack([layer.index_select(page_dim, block_table) for layer in layers])`, in place."""
 
     shape: torch.Size
     dtype: torch.dtype

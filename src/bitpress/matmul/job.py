@@ -18,8 +18,8 @@ ENTRIES_AT = 8 * BLOCK_ROOM
 COUNTS_AT = ENTRIES_AT + 32
 STAGE = COUNTS_AT + 8 * WARPS * 4
 PATCHES = 32 * WARPS * 32  # after the stages: 32 bytes for each lane, in which it puts its escapes in place
-# With 16 rows of x and rows of whole blocks, the warps share one slot. Each lane then adds four warps' sums to its
-# own word of a smaller slot for the tile.
+# With 16 rows of x and rows of whole blocks, the warps share one slot. Each lane then adds four warps' sums
+# to its own word of a smaller slot for the tile.
 FOLDED = 32 * WARPS * 4
 
 

@@ -1,6 +1,6 @@
 """Chooses how the fused kernels share out a product, and whether they beat expanding.
 
-Times are in microseconds, as measured on an H100. Up to FEW rows of x are always fused with quantized weights.
+Times are in microseconds, as measured on an H100. Quantized weights are always fused for FEW rows of x.
 """
 
 from math import gcd

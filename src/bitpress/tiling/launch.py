@@ -110,7 +110,7 @@ def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...
 
 
 def gather(band: torch.Tensor, pieces: list[tuple[int, torch.Tensor]]) -> None:
-    """Fills a band with up to PIECES tensors, each at its offset, and zeros. Pixels are aligned to 16 bytes."""
+    """Fills a band with up to PIECES tensors, each at its offset, and zeros. All is in 16-byte units."""
     start = _plan_gather(facts(band), tuple([(offset, x.shape, x.stride()) for offset, x in pieces]))
     start((band.data_ptr(), *[x.data_ptr() for _, x in pieces], *[0] * (PIECES - len(pieces))))
 

@@ -51,7 +51,7 @@ class Lease:
             offset += length
 
     def end_writing(self, device: torch.device, trim: bool = False) -> None:
-        """Follows the writes on the current stream. With `trim`, it then keeps what the stream in it needs."""
+        """Follows the writes on the current stream. With `trim`, it shrinks to the size in its head."""
         if device.type == "cuda":
             self._written = torch.cuda.current_stream(device).record_event()
         if trim:
@@ -112,7 +112,7 @@ class Arena:
         self._pinned = 0
 
     def tidy(self, wait: bool = False) -> None:
-        """Takes back what leases no longer need, as far as the GPU is done with it or, with `wait`, in full."""
+        """Takes back spare memory, as far as the GPU is done with it unless told to `wait`."""
         with self.lock:
             for _ in range(len(self.untrimmed)):
                 lease = self.untrimmed.popleft()
@@ -152,8 +152,8 @@ class Arena:
         with self.lock:
             if self.used + left > self.limit:
                 raise HostFullError(
-                    f"the host store is full: {format_bytes(self.used)} of its limit of {format_bytes(self.limit)} "
-                    f"are in use, and {format_bytes(size)} more are needed; free some, or raise the limit"
+                    f"the host store is full: {format_bytes(self.used)} of its limit of "
+                    f"{format_bytes(self.limit)} are in use, and {format_bytes(size)} more are needed"
                 )
             while self._pinned < self.used + left:
                 self._grow()

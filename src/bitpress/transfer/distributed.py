@@ -61,10 +61,10 @@ def recv(
     *,
     out: Payload | None = None,
 ) -> Any:
-    """The tensor or the list that `src` sent, on `device`: by default the CPU for gloo, and the current GPU for NCCL.
+    """The tensor or the list that `src` sent, on `device`: by default the CPU, or for NCCL the GPU.
 
-    With `out`, fills and returns that. Raises `CorruptDataError` for damaged data, and a `RuntimeError` if the
-    peer is gone or silent for the group's timeout.
+    With `out`, fills and returns that. Raises `CorruptDataError` for damaged data, and a `RuntimeError` if
+    the peer is gone or silent for the group's timeout.
     """
     link = Link(group)
     reader = _reader(link, out, device)
@@ -118,7 +118,7 @@ def broadcast(
 def all_gather(
     x: Payload, group: ProcessGroup | None = None, *, device: Device | None = None, level: str = "fast"
 ) -> list[Any]:
-    """Each rank's `x` in the group's order, on `device` or that of `x`. Their shapes and dtypes may differ."""
+    """Each rank's `x` in the group's order, on `device` or that of `x`. Shapes and dtypes may differ."""
     link, writer = Link(group), Writer(x, level)
     readers = {rank: _reader(link, None, writer.device if device is None else device) for rank in link.ranks}
     take_turn(link.group, None, partial(link.exchange, link.among_all, writer, readers))()

@@ -1,4 +1,4 @@
-"""Turns tensors into frames and back: first their description, then their chunks, small ones several to a frame."""
+"""Turns tensors into frames and back: their description, then their chunks, small ones several to a frame."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,8 @@ from bitpress.transfer.frames import Frame, header_bytes, padded
 
 Payload = Values | Sequence[Values]
 
-# The least and the most bytes of a chunk, by the device that encodes. Between them a message has _SHARES chunks,
-# since the link waits while the first few are encoded.
+# The least and the most bytes of a chunk, by the device that encodes. Between them a message has _SHARES
+# chunks, since the link waits while the first few are encoded.
 CHUNKS, _SHARES = {"cpu": (256 * KIB, 2 * MIB), "cuda": (8 * MIB, 64 * MIB)}, 32
 _LEAST_CHUNK, _MOST_TENSORS = KIB, 1 << 18
 

@@ -1,7 +1,7 @@
 """Parks tensors in host memory, in compressed form.
 
-Chunks take turns on two side streams for each direction, so that one is coded while the other is on the link. The
-link's work is left to the copy engines where sizes are known: a kernel that waits for it holds up the model's.
+Chunks take turns on two side streams for each direction, so that one is coded while the other is on the link.
+Copy engines move what has a known size, since a kernel that waits for the link holds up the model's kernels.
 """
 
 import threading
@@ -122,8 +122,8 @@ class HostStore:
     def offload(self, x: Values) -> Parked:
         """Compresses a tensor or `Pages` on the current stream, and sends it to the host on another.
 
-        `x` may be changed or dropped as soon as this returns. It waits only while more than `staging` bytes are
-        under way, or the store is nearly full. Raises `HostFullError` if the compressed size does not fit.
+        `x` may be changed or dropped as soon as this returns. It waits only while more than `staging` bytes
+        are under way, or the store is nearly full. Raises `HostFullError` if the compressed size is too much.
         """
         x = readable(x, "x")
         refuse_capture(x, "offload()", "call it outside the capture")
@@ -141,7 +141,7 @@ class HostStore:
     ) -> torch.Tensor:
         """The tensor's exact bits, ready in the order of the current stream. `parked` stays as it is.
 
-        The result is `out`, which may be strided or be `Pages`, or else is new, on `device` or where it came from.
+        The result is `out`, which may be strided or be `Pages`, or is new, on `device` or its own.
         """
         return self.prefetch(parked, out, device=device).wait()
 
@@ -189,7 +189,7 @@ class HostStore:
                 self._staged.popleft()[1].synchronize()
             staged = empty(rounded(layout.bound), torch.uint8, x.device)
             backends.encoder(make_job(plan, x, staged))()
-            # Room for the worst case is taken, and the rest returned, so that nothing has to wait for the size.
+            # Room for the worst case is taken, and the rest returned, so that nothing waits for the size.
             lease = self._arena.take(most if self._arena.has_room(most) else rounded(read_size(staged)))
             if side is not None:
                 side.wait_stream(torch.cuda.current_stream(x.device))

@@ -56,7 +56,7 @@ def fetch_step(
     WARPS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Each part is the address of its first row, the bytes from row to row, the rows, and the bytes of each."""
+    """A part is the address of its first row, the bytes from row to row, the rows, and each one's bytes."""
     lane = tl.arange(0, 32 * WARPS)
     X_STEP: tl.constexpr = OCTETS * STEP
     row, unit = lane // (STEP // 16), lane % (STEP // 16)
