@@ -216,8 +216,30 @@ def test_bad_use():
         cache.layers[0].keys = torch.ones(1)
     with pytest.raises(TypeError, match="config"):
         CompressedCache(None)
-    with pytest.raises(HostFullError):
-        filled(CompressedCache(CONFIGS["full"], offload=1000), 600)
+    with pytest.raises(TypeError, match="offload must be"):
+        CompressedCache(CONFIGS["full"], offload=True)
+
+
+def test_a_step_that_finds_the_store_full_can_be_repeated(place):
+    store, new = HostStore(150_000), [states(2, tokens, place) for tokens in (600, 1)]
+    other, ours = store.offload(torch.randn(16_000)), CompressedCache(CONFIGS["full"], offload=store)
+    theirs = transformers.DynamicCache(config=CONFIGS["full"])
+    for step, both in enumerate(new):
+        if step:
+            with pytest.raises(HostFullError):
+                ours.update(*both, 0)
+            other.free()
+        for number in range(2):
+            ours.update(*both, number)
+            theirs.update(*both, number)
+    assert_same_cache(ours, theirs)
+
+
+def test_copies_hold_no_addresses_and_no_live_tail():
+    cache = filled(filled(CompressedCache(CONFIGS["mixed"]), 600), 1)
+    assert cache.layers[1].histories[0].__reduce_ex__(4)[2]["_decoder"] is None
+    assert not cache.layers[0].keys.zero_().any()
+    assert cache.layers[0].keys.any()
 
 
 def test_the_example_decodes_the_text_of_a_single_process():

@@ -125,7 +125,9 @@ def test_a_chunk_in_another_dtype_is_a_miss(tmp_path):
 
 def test_eviction_counts_the_files_from_before_a_restart(tmp_path):
     with server(tmp_path) as manager:
-        store(manager, tmp_path, [key(n) for n in range(5)])
+        store(manager, tmp_path, [key(n) for n in range(9)])
+    for path in files(tmp_path)[:4]:
+        path.write_bytes(path.read_bytes()[:-1])
     with server(tmp_path, {"capacity": "2MB"}, eviction={"eviction_policy": "LRU"}):
         until(lambda: sum(path.stat().st_size for path in files(tmp_path)) < 2e6)
     assert files(tmp_path)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -103,6 +105,17 @@ def test_a_large_pool_in_a_graph():
     pool[:, source] = expected = torch.randn_like(pool[:, :500])
     graph.replay()
     assert_same(pool[:, target], expected)
+
+
+def test_pages_follow_a_copy_of_their_pool_and_notice_a_move():
+    x = torch.zeros(3, 64)
+    pages, ones = bp.PagedPool(x)[[1]], torch.ones(1, 64)
+    twin = bp.decompress(bp.compress(ones), copy.deepcopy(pages))
+    assert_same(bp.decompress(bp.compress(twin)), ones)
+    assert not x.any()
+    x.share_memory_()
+    with pytest.raises(ValueError, match="has moved"):
+        bp.compress(pages)
 
 
 def test_an_empty_table_and_a_single_tensor(level):

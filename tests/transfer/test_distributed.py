@@ -164,6 +164,14 @@ def death(rank, device):
     fails_in_time(lambda: transfer.recv(0, device, group), (RuntimeError, bp.CorruptDataError))
 
 
+def early_death(rank, device):
+    group = dist.new_group(timeout=timedelta(seconds=PATIENCE if dist.get_backend() == "nccl" else 100))
+    dist.barrier()
+    if rank == 1:
+        work = transfer.irecv(0, device, group)
+        fails_in_time(work.wait, RuntimeError)
+
+
 def silence(rank, device):
     x = samples(device)[0]
     group = impatient_group(rank, x)
@@ -176,7 +184,7 @@ def silence(rank, device):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("scenario", [between_two, among_three, nonsense, death, silence])
+@pytest.mark.parametrize("scenario", [between_two, among_three, nonsense, death, early_death, silence])
 def test_in_real_processes(scenario, way, tmp_path):
     run_ranks(scenario, way, tmp_path, 3 if scenario is among_three else 2)
 

@@ -38,7 +38,9 @@ def test_the_arena_is_full_only_at_its_limit_and_never_lends_twice(steps):
         else:
             leases.append((memory.take(size), torch.full((size,), mark, dtype=torch.uint8)))
             leases[-1][0].write(leases[-1][1])
-    assert all(torch.equal(torch.cat([part for _, part in lease.parts()]), data) for lease, data in leases)
+    assert all(
+        torch.equal(torch.cat([x for _, x in lease.parts()])[: len(data)], data) for lease, data in leases
+    )
     assert sum(map(len, memory.slabs)) <= 7 * 1024
 
 

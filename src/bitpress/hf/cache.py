@@ -1,14 +1,16 @@
 """A KV cache for `generate` that stays compressed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import cache_utils
 
-from bitpress._core.checks import Device, usable_device
+from bitpress._core.checks import Device
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress.files.reader import open_file
 from bitpress.files.writer import Lazy, save_lazily
@@ -17,7 +19,14 @@ from bitpress.lossless.levels import find_level
 from bitpress.transfer import HostStore, recv, send
 
 _LAYERS = "layers"  # names the table with each layer's number, tokens so far, and window or 0
+_OLDEST = Version("5.17")
 _PARTS = "keys", "values"
+
+Devices = Device | Sequence[Device]  # or one for each layer
+
+
+def _device_of(device: Any, number: int) -> Any:
+    return device[number] if isinstance(device, list | tuple) else device
 
 
 class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
@@ -32,6 +41,12 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
     ) -> None:
         if not hasattr(config, "get_text_config"):
             raise TypeError(f"config must be a model's config, got {type(config).__name__}")
+        if Version(transformers.__version__) < _OLDEST:
+            raise ImportError(
+                f"CompressedCache needs transformers {_OLDEST} or newer, got {transformers.__version__}"
+            )
+        if isinstance(offload, bool):
+            raise TypeError(f'offload must be a HostStore, a limit such as "8GiB", or None, got {offload}')
         super().__init__(config=config)
         level = find_level(level).name
         self.store = offload if offload is None or isinstance(offload, HostStore) else HostStore(offload)
@@ -44,7 +59,10 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
                 )
         self._own = {n: layer for n, layer in enumerate(self.layers) if isinstance(layer, CompressedLayer)}
         if not self._own:
-            raise ValueError("this model has no layer of full, sliding or chunked attention to compress")
+            kinds = ", ".join(sorted({type(layer).__name__ for layer in self.layers}))
+            raise ValueError(
+                f"only plain keys and values are compressed, and this model's layers are {kinds}"
+            )
         self._next = dict(zip(self._own, [*self._own][1:] + [*self._own][:1], strict=True))
 
     @property
@@ -57,6 +75,10 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *more: Any, **named: Any
     ) -> Any:
         refuse_capture(key_states, "a CompressedCache", "it grows, as a DynamicCache does")
+        if self.store is not None and layer_idx == next(iter(self._own)):
+            for layer in self._own.values():
+                if layer.is_overdue:
+                    layer.seal()
         states = self.layers[layer_idx].update(key_states, value_states, *more, **named)
         if self.store is not None and layer_idx in self._next:
             self._own[self._next[layer_idx]].prefetch()
@@ -84,15 +106,17 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         save_lazily(tensors, path, None, "dense")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], config: Any, device: Device = "cpu", **options: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], config: Any, device: Devices = "cpu", **options: Any) -> Self:
         """What `save` wrote, for the same model. `options` are those of a new cache."""
         cache = cls(config, **options)
-        with open_file(path, device=usable_device(device)) as file:
+        with open_file(path, device=_device_of(device, 0)) as file:
             if _LAYERS not in file.keys():  # noqa: SIM118
                 raise ValueError(f"{os.fspath(path)} is no saved CompressedCache")
             cache._fill(
                 file.get_tensor(_LAYERS),
-                lambda n: [file.get_tensor(f"{_LAYERS}.{n}.{part}") for part in _PARTS],
+                lambda n: [
+                    file.get_tensor(f"{_LAYERS}.{n}.{part}").to(_device_of(device, n)) for part in _PARTS
+                ],
             )
         return cache
 
@@ -108,14 +132,14 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         cls,
         src: int,
         config: Any,
-        device: Device | None = None,
+        device: Devices | None = None,
         group: Any = None,
         tag: int = 0,
         **options: Any,
     ) -> Self:
         """What `src` sent, on `device` as for `transfer.recv`. `options` are those of a new cache."""
         cache = cls(config, **options)
-        cache._fill(recv(src, "cpu", group, tag), lambda _: recv(src, device, group, tag))
+        cache._fill(recv(src, "cpu", group, tag), lambda n: recv(src, _device_of(device, n), group, tag))
         return cache
 
     def _table(self) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """transformers' cache layers, on compressed histories."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from bitpress.hf.history import GRAIN, LONGEST, History
-from bitpress.transfer.offload import HostStore
+from bitpress.transfer import HostFullError, HostStore
 
 
 def _decoded(number: int) -> Any:
@@ -27,6 +28,7 @@ def _decoded(number: int) -> Any:
 class CompressedLayer(DynamicLayer):  # type: ignore[misc]
     keys, values = _decoded(0), _decoded(1)
     sliding_window: int | None = None
+    is_overdue = False  # whether it has plain tokens for which there was no room
 
     def __init__(self, level: str, store: HostStore | None, **settings: Any) -> None:
         self.histories: list[History] = []  # of the keys and the values
@@ -48,9 +50,15 @@ class CompressedLayer(DynamicLayer):  # type: ignore[misc]
         self.cumulative_length += count
         if self.sliding_window is not None and not self.record_past:
             self._forget()
-        keys.seal()
-        values.seal()
+        with suppress(HostFullError):  # the cache raises it between steps, where its layers are of one length
+            self.seal()
         return both
+
+    def seal(self) -> None:
+        self.is_overdue = True
+        for history in self.histories:
+            history.seal()
+        self.is_overdue = False
 
     def last(self, states: torch.Tensor, new: int) -> torch.Tensor:
         """Those that `new` tokens at their end attend to."""

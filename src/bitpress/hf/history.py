@@ -16,7 +16,7 @@ from bitpress.lossless import backends
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.jobs import Job, plan_strided
 from bitpress.lossless.ops import compress_batch
-from bitpress.transfer.arena import Lease, read_leases, rounded
+from bitpress.transfer.arena import Lease, Reading, rounded
 from bitpress.transfer.offload import HostStore, on_stream
 
 GRAIN = 256  # segments have a multiple of so many tokens
@@ -35,10 +35,10 @@ class Decoder:
     """Decodes rows of segments to (rows, heads, any number of tokens, channels)."""
 
     def __init__(self, rows: list[list[Segment]], like: torch.Tensor, level: str) -> None:
-        self._level, self._device, self._staged = level, like.device, list[tuple[torch.Tensor, Any]]()
+        self._level, self._device, self._staged = level, like.device, list[tuple[torch.Tensor, Any, Any]]()
         _, heads, _, channels = like.shape
-        self._leases: dict[Lease, int] = {}  # and where each goes in the staging buffer
-        self._size, jobs = 0, []
+        places: dict[Lease, int] = {}  # where each goes in the staging buffer
+        size, jobs = 0, []
         for number, row in enumerate(rows):
             for segment, first in zip(row, accumulate((s.tokens for s in row), initial=0), strict=False):
                 tokens, held, nbytes = segment.tokens, segment.held, segment.nbytes
@@ -48,31 +48,35 @@ class Decoder:
                 if isinstance(held, Compressed):
                     stream = held._parts.fixed.data_ptr(), held._parts.runs.data_ptr()
                 else:
-                    if held not in self._leases:
-                        self._leases[held], self._size = self._size, self._size + rounded(nbytes)
-                    stream = self._leases[held], self._leases[held] + plan.layout.fixed
+                    if held not in places:
+                        places[held], size = size, size + rounded(nbytes)
+                    stream = places[held], places[held] + plan.layout.fixed
                 place = first * channels * like.element_size(), *stream, nbytes - plan.layout.fixed, number
                 jobs.append(
                     Job(plan, place + plan.layout.fields, plan.variants[0], like.device, (like, held))
                 )
-        (self._table,) = backends.make_tables(jobs)
+        (self._table,), self._reading = backends.make_tables(jobs), Reading([*places])
+
+    def __del__(self) -> None:
+        for staged, side, _ in self._staged:  # of a prefetch that nothing will wait for
+            if side is not None:
+                staged.record_stream(side)
 
     def prefetch(self, side: torch.cuda.Stream | None) -> None:
         """Starts to bring parked segments to the device, on the `side` stream if there is one."""
-        if self._leases and not self._staged:
-            staged = empty(self._size, torch.uint8, self._device)
+        if self._reading.size and not self._staged:
+            staged = empty(self._reading.size, torch.uint8, self._device)
             if side is not None:
                 side.wait_stream(torch.cuda.current_stream(self._device))
-                staged.record_stream(side)
             with on_stream(side):
-                read_leases(self._leases, staged)
-            self._staged.append((staged, None if side is None else side.record_event()))
+                self._reading.copy_to(staged)
+            self._staged.append((staged, side, None if side is None else side.record_event()))
 
     def decode(self, out: torch.Tensor) -> None:
         streams, (_, heads, tokens, channels) = 0, out.shape
-        if self._leases:
+        if self._reading.size:
             self.prefetch(None)
-            staged, arrived = self._staged.pop()
+            staged, _, arrived = self._staged.pop()
             if arrived is not None:
                 torch.cuda.current_stream(self._device).wait_event(arrived)
             streams = staged.data_ptr()
@@ -100,9 +104,12 @@ class History:
         return self._sealed + self.tail.shape[2]
 
     def __deepcopy__(self, _: object) -> Self:
-        twin = copy(self)  # nothing that it holds is changed in place
-        twin._decoder, twin.tail = None, self.tail.clone()
+        twin = copy(self)  # segments never change
+        twin.tail = self.tail.clone()
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoder": None}  # which holds addresses
 
     @property
     def nbytes(self) -> int:
@@ -121,7 +128,7 @@ class History:
         return self._before(tail)
 
     def whole(self) -> torch.Tensor:
-        return self._before(self.tail)
+        return self._before(self.tail) if self._sealed else self.tail.clone()
 
     def prefetch(self) -> None:
         if self._sealed and self._store is not None:

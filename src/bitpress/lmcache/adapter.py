@@ -171,7 +171,9 @@ class CompressedAdapter(L2AdapterInterface):  # type: ignore[misc]
     def _load(self, key: ObjectKey, chunk: Any) -> bool:
         try:
             self._folder.read(encode_storage_key(key), _tensors(chunk))
+            self._count(key, self._file(key).stat().st_size)  # another server may have stored it
         except FileNotFoundError:
+            self._forget(key)
             return False
         except CorruptDataError as error:
             _log.warning("bitpress removes %s, so that it can be stored anew: %s", self._file(key), error)
@@ -181,8 +183,11 @@ class CompressedAdapter(L2AdapterInterface):  # type: ignore[misc]
         return True
 
     def _delete(self, key: ObjectKey) -> None:
+        self._file(key).unlink(missing_ok=True)
+        self._forget(key)
+
+    def _forget(self, key: ObjectKey) -> None:
         with self._lock:
-            self._file(key).unlink(missing_ok=True)
             if key in self._sizes:
                 self._notify_keys_deleted([key], [self._sizes.pop(key)])
 

@@ -47,10 +47,15 @@ class ChunkFolder:
             file._fill({str(n): x.view(-1).view(torch.uint8) for n, x in enumerate(tensors)})
 
     def contents(self) -> Iterator[tuple[str, int]]:
-        """The key and the bytes of each sound file, oldest first."""
+        """The key and the bytes of each chunk, oldest first. Removes those whose key is lost."""
         found = []
-        for path in self.path.glob("*.bp"):
-            with suppress(OSError, ValueError), open_file(path) as file:
-                key, status = (file.metadata() or {}).get("key", ""), path.stat()
-                found += [(status.st_mtime, key, status.st_size)] * (self.file(key) == path)
+        for path in self.path.glob("[0-9a-f]" * 64 + ".bp"):
+            with suppress(OSError):
+                key, status = "", path.stat()
+                with suppress(CorruptDataError), open_file(path) as file:
+                    key = (file.metadata() or {}).get("key", "")
+                if self.file(key) == path:
+                    found.append((status.st_mtime, key, status.st_size))
+                else:
+                    path.unlink()
         return ((key, size) for _, key, size in sorted(found))

@@ -77,13 +77,13 @@ class PagedPool:
                 f"the block table names page {outside[0]}, but the pool has pages 0 to {len(self) - 1}"
             )
         table, steps = table.astype(np.int64), [stride * first.element_size() for stride in first.stride()]
-        addresses = np.array([x.data_ptr() for x in self._layers], np.int64)
+        addresses = np.array(bases := [x.data_ptr() for x in self._layers], np.int64)
         aligned = not np.bitwise_or.reduce([*addresses, *steps[: dim + 1]]) % 16
         for rows, step in zip([*map(np.arange, first.shape[:dim]), table], steps, strict=False):
             addresses = np.add.outer(addresses, rows * step)
         shape = torch.Size(addresses.shape[not self._stacked :] + first.shape[dim + 1 :])
         listed = torch.from_numpy(addresses.ravel()).to(first.device, non_blocking=True)
-        return Pages(shape, first.dtype, first.device, self, table, addresses.ravel(), listed, aligned)
+        return Pages(shape, first.dtype, first.device, self, table, addresses.ravel(), listed, aligned, bases)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,6 +98,7 @@ class Pages:
     _addresses: NDArray[np.int64]  # of each page of each layer, in order
     _listed: torch.Tensor  # the same on the device
     _is_aligned: bool
+    _bases: list[int]
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +111,9 @@ class Pages:
     def __repr__(self) -> str:
         return f"Pages(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, (self._pool, self._table)
+
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """As `Tensor.record_stream`."""
         for x in (self._listed, *self._pool._layers):
@@ -117,6 +121,8 @@ class Pages:
 
     def data_ptr(self) -> int:
         """The address that a walk over pages starts from."""
+        if self._bases != [x.data_ptr() for x in self._pool._layers]:
+            raise ValueError("a layer's memory has moved since these pages were chosen; choose them again")
         return self._listed.data_ptr()
 
     @property

@@ -7,7 +7,7 @@ Memory is pinned in slabs as it is needed. Their sizes are powers of two, to whi
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -46,7 +46,7 @@ class Lease:
         """Each extent's offset in the lease, and its memory."""
         offset = 0
         for start, stop in self._extents:
-            at, length = start % _APART, min(stop - start, self._size - offset)
+            at, length = start % _APART, stop - start
             yield offset, self._arena.slabs[start // _APART][at : at + length]
             offset += length
 
@@ -60,7 +60,8 @@ class Lease:
 
     def write(self, data: torch.Tensor) -> None:
         for offset, memory in self.parts():
-            memory.copy_(data[offset : offset + len(memory)], non_blocking=True)
+            some = data[offset : offset + len(memory)]
+            memory[: len(some)].copy_(some, non_blocking=True)
         self.end_writing(data.device)
 
     def is_written(self) -> bool:
@@ -87,18 +88,26 @@ class Lease:
         return spare
 
 
-def read_leases(places: Mapping[Lease, int], target: torch.Tensor) -> None:
-    """Copies leases of a known size to their places in `target`, on the current stream."""
-    stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
-    for lease, place in places.items():
-        if not lease.is_written():
-            lease._written.wait(stream) if stream is not None else lease.size()  # type: ignore[union-attr]
-        for offset, memory in lease.parts():
-            target[place + offset : place + offset + len(memory)].copy_(memory, non_blocking=True)
-    if stream is not None:
-        done = stream.record_event()
-        for lease in places:
-            lease._reads[stream] = done
+class Reading:
+    """Leases of a known size, which are copied one after another, each padded to GRAIN."""
+
+    def __init__(self, leases: Sequence[Lease]) -> None:
+        self._leases, self._unsure = leases, [lease._written for lease in leases if not lease.is_written()]
+        self._sources = [memory for lease in leases for _, memory in lease.parts()]
+        self._sizes = [len(memory) for memory in self._sources]
+        self.size = sum(self._sizes)
+
+    def copy_to(self, target: torch.Tensor) -> None:
+        """On the current stream."""
+        stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
+        self._unsure = [event for event in self._unsure if event is not None and not event.query()]
+        for event in filter(None, self._unsure):
+            event.wait(stream) if stream is not None else event.synchronize()
+        torch._foreach_copy_(target.split(self._sizes), self._sources, non_blocking=True)
+        if stream is not None:
+            done = stream.record_event()
+            for lease in self._leases:
+                lease._reads[stream] = done
 
 
 class Arena:
@@ -158,13 +167,14 @@ class Arena:
             while self._pinned < self.used + left:
                 self._grow()
             self.used += left
+            whole = next((at for at, (start, stop) in enumerate(self._free) if stop - start >= left), None)
+            first = last = whole or 0
             while left:
-                lengths = [min(stop - start, left) for start, stop in self._free]
-                length = max(lengths)
-                start, stop = self._free[at := lengths.index(length)]
-                self._free[at : at + 1] = [(start + length, stop)] * (start + length < stop)
-                extents.append((start, start + length))
-                left -= length
+                start, stop = self._free[last]
+                extents.append((start, edge := min(stop, start + left)))
+                left, last = left - (edge - start), last + 1
+                if not left:
+                    self._free[first:last] = [(edge, stop)] * (edge < stop)
         return Lease(self, extents, size)
 
     def _grow(self) -> None:

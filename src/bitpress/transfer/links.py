@@ -1,8 +1,11 @@
 """Carries frames over a process group, a round at a time. In a round, each sender has one frame."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
@@ -19,6 +22,8 @@ from bitpress.transfer.messages import Reader, Writer
 TAGS = 0x42500000
 MOST_TAG = 1 << 20
 
+_PATIENCE = 0.9  # of the group's timeout, at which NCCL's watchdog would end the process
+
 Round = tuple[Any, Sequence[torch.Tensor]]  # torch's work, and the frames that it brings
 Start = Callable[[Any, list[int]], Round]  # takes any frame to send, and the sizes of those to come
 
@@ -26,7 +31,8 @@ Start = Callable[[Any, list[int]], Round]  # takes any frame to send, and the si
 class Link:
     """A group as its frames see it: on the GPU if it has NCCL, and else on the CPU."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, data: torch.device = CPU) -> None:
+        """`data` is where the tensors are, or are to be."""
         if not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group() before a transfer")
         if dist.get_rank(group) < 0:
@@ -36,8 +42,13 @@ class Link:
         backends = dist.get_backend_config(self.group)
         if "cuda:nccl" not in backends and "cpu:gloo" not in backends:
             raise ValueError(f"the group's back end must be gloo or nccl, got {backends!r}")
-        self.device = usable_device("cuda") if "cuda:nccl" in backends else CPU
+        self.device = CPU
+        if "cuda:nccl" in backends:
+            self.device = cast(Any, self.group).bound_device_id or usable_device(
+                "cuda" if data == CPU else data
+            )
         self._backend = cast(Any, self.group)._get_backend(self.device)
+        self._timeout = self._backend.options._timeout
 
     def check_rank(self, rank: int, name: str, may_be_own: bool = False) -> None:
         if type(rank) is not int or rank not in self.ranks or (rank == self.rank and not may_be_own):
@@ -70,10 +81,12 @@ class Link:
         work = dist.all_gather(coming, own, self.group, async_op=True)
         return work, [memory[:size] for memory, size in zip(coming, sizes, strict=True)]
 
-    def exchange(self, start: Start, writer: Writer | None, readers: Mapping[int, Reader]) -> None:
+    def exchange(
+        self, start: Start, writer: Writer | None, readers: Mapping[int, Reader], is_new: bool
+    ) -> None:
         """Sends the writer's message, and gives each reader that of its rank."""
         frames: Iterator[torch.Tensor] = iter(()) if writer is None else seal(writer.frames(), self.device)
-        rounds: deque[Round] = deque()
+        rounds: deque[tuple[Any, Sequence[torch.Tensor], float]] = deque()
         started, rank, ready = 0, self.rank, deque(islice(frames, 1))
 
         def keep_under_way(count: int) -> None:
@@ -85,15 +98,17 @@ class Link:
                 )
                 if frame is None and not any(sizes):
                     return
-                rounds.append(start(frame, sizes))
+                connects = is_new and not started and self.device != CPU
+                begin = partial(start, frame, sizes)
+                rounds.append((*(self._connect(begin) if connects else begin()), time.monotonic()))
                 started += 1
                 ready.extend(islice(frames, 1))
 
         try:
             keep_under_way(1)
             while rounds:
-                work, came = rounds.popleft()
-                self._wait(work)
+                work, came, begun = rounds.popleft()
+                self._wait(work, begun)
                 opened = []
                 for (rank, reader), frame in zip(readers.items(), came, strict=True):
                     opened += [(rank, frame, reader.open(frame))] if len(frame) else []
@@ -105,19 +120,34 @@ class Link:
         except CorruptDataError as error:
             raise CorruptDataError(f"the message from rank {rank} is damaged: {error}") from None
 
-    def _wait(self, work: Any) -> None:
-        timeout = self._backend.options._timeout
+    def _connect(self, begin: Callable[[], Round]) -> Round:
+        """NCCL connects in its first call, and would wait for a dead peer for ever."""
+        stream, started = torch.cuda.current_stream(self.device), Future[Round]()
+
+        def attempt() -> None:
+            try:
+                torch.cuda.set_stream(stream)
+                started.set_result(begin())
+            except BaseException as error:
+                started.set_exception(error)
+
+        threading.Thread(target=attempt, name="bitpress-connect", daemon=True).start()
+        try:
+            return started.result(self._timeout.total_seconds())
+        except TimeoutError:
+            raise dist.DistBackendError(f"a peer did not connect within {self._timeout}") from None
+
+    def _wait(self, work: Any, begun: float) -> None:
         if self.device == CPU:
-            work.wait(timeout)
+            work.wait(self._timeout)
             return
-        # NCCL's own wait holds up the stream, not the host, and at the timeout its watchdog ends the process.
-        begun, patience = time.monotonic(), 0.9 * timeout.total_seconds()
+        # NCCL's own wait holds up the stream, and not the host.
         while not work.is_completed():
             waited = time.monotonic() - begun
-            if waited > patience:
+            if waited > _PATIENCE * self._timeout.total_seconds():
                 self._backend.abort()
                 raise dist.DistBackendError(
-                    f"no answer from the peer in {patience:g} s, so the group was aborted"
+                    f"no answer from a peer in {waited:.0f} s, so the group was aborted"
                 )
-            time.sleep(0 if waited < 0.005 else min(waited / 50, 0.01))
+            time.sleep(0 if waited < 0.005 else min(waited / 200, 0.01))
         work.wait()

@@ -132,7 +132,7 @@ class Reader:
     """Takes a message's frames in order. If `out` does not suit it, it still takes them, to keep in step."""
 
     def __init__(self, out: Payload | None, device: torch.device) -> None:
-        self._out, self.tensors = out, list[Values]()
+        self.out, self.tensors = out, list[Values]()
         if out is not None:
             for x, name in _listed(out, "out")[1]:
                 check_writable(x, name)
@@ -182,15 +182,15 @@ class Reader:
         assert self._description is not None
         if self._refusal is not None:
             raise self._refusal
-        if self._out is None:
+        if self.out is None:
             return self.tensors if self._description.is_list else self.tensors[0]
         for x in self.tensors:
             mark_written(x)
-        return self._out
+        return self.out
 
     def _begin(self, description: Description) -> None:
         self._description, self._groups = description, description.groups()
-        if self._out is None:
+        if self.out is None:
             self.tensors = [empty(shape, dtype, self.device) for dtype, shape in description.tensors]
             return
         try:

@@ -24,7 +24,7 @@ from bitpress.lossless.buffers import read_size
 from bitpress.lossless.jobs import make_job, plan_for, plan_output
 from bitpress.lossless.levels import find_level
 from bitpress.lossless.pages import Index, Values, check_like, mark_written, part, readable
-from bitpress.transfer.arena import Arena, Lease, read_leases, rounded
+from bitpress.transfer.arena import Arena, Lease, Reading, rounded
 from bitpress.transfer.chunks import cut
 
 _CHUNK = 32 * MIB
@@ -118,6 +118,9 @@ class HostStore:
     def __deepcopy__(self, _: object) -> Self:
         return self
 
+    def __reduce__(self) -> str:
+        raise TypeError("a HostStore cannot be pickled; a CompressedCache has save() and load()")
+
     @outside_graphs
     def offload(self, x: Values) -> Parked:
         """Compresses a tensor or `Pages` on the current stream, and sends it to the host on another.
@@ -164,8 +167,8 @@ class HostStore:
             out.record_stream(side)
         for number, (index, lease) in enumerate(chunks):
             with on_stream(sides[number % 2]):
-                staged = empty(lease.size(), torch.uint8, out.device)
-                read_leases({lease: 0}, staged)
+                staged = empty(rounded(lease.size()), torch.uint8, out.device)
+                Reading([lease]).copy_to(staged)
                 piece = part(out, index)
                 backends.decoder(make_job(plan_for(piece, parked.level), piece, staged))()
                 del staged
