@@ -115,7 +115,10 @@ def generation(run, model, batch, tokens, makers, new=48):
             start = time.perf_counter()
             texts.append(model.generate(prompt, past_key_values=cache, pad_token_id=0, **options).tolist())
             rows[name].append(
-                (batch * new / (time.perf_counter() - start), torch.cuda.max_memory_allocated() - before)
+                (
+                    batch * new / (time.perf_counter() - start),
+                    torch.cuda.memory_stats()["active_bytes.all.peak"] - before,
+                )
             )
             del cache
     assert all(text == texts[0] for text in texts)

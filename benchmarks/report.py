@@ -238,6 +238,90 @@ def model_tables(rows):
     }
 
 
+def cache_tables(rows):
+    def table(work, labels, numbers):
+        """`numbers` has a heading and a function of the row for each column."""
+        lines = [
+            [*(row[name] for name in labels), *(cell(row) for _, cell in numbers)]
+            for row in rows
+            if row["work"] == work
+        ]
+        return markdown([*labels, *(head for head, _ in numbers)], lines, len(numbers))
+
+    def rate(name):
+        return lambda row: number_text(row[name] / 1e9)
+
+    def share(way):
+        return lambda row: f"{row[f'pages_{way}'] / row[f'whole_{way}']:.0%}"
+
+    ratio = "ratio", lambda row: f"{row['ratio']:.3f}"
+    coding = [
+        column
+        for way in ("encode", "decode")
+        for column in [(way, rate(f"pages_{way}")), ("of contiguous", share(way))]
+    ]
+    eager = [("eager", rate("eager")), ("gathered first", rate("gathered"))]
+    steps = [
+        ("tokens a second", lambda row: number_text(row["speed"])),
+        ("peak, MiB", lambda row: number_text(row["mib"])),
+    ]
+    files = [("size", lambda row: f"{row['size']:.1%}"), ("store", rate("store")), ("load", rate("load"))]
+    return {
+        "pages_table": table("pages", ["pool", "dtype", "level"], [ratio, *coding, *eager]),
+        "offload_table": table(
+            "offload", ["input", "level"], [ratio, ("offload", rate("offload")), ("reload", rate("reload"))]
+        ),
+        "generate_table": table("generate", ["input", "cache"], steps),
+        "lmcache_table": table("lmcache", ["adapter"], files),
+    }
+
+
+def link_tables(results):
+    def gain(row, level):
+        return f"{row[level] / row['plain'] / row[f'{level}_ratio']:.0%}" if row["rate"] else ""
+
+    links, limits = [], []
+    for place, rows in results.items():
+        over = [row for row in rows if row["work"] == "link"]
+        links += [
+            [
+                *(place, row["backend"], row["operation"], size_text(row["bytes"])),
+                f"{row['rate'] / 1e6:,.0f}" if row["rate"] else "none",
+                *(number_text(row[who] / 1e6) for who in ("plain", "fast", "dense")),
+                *(gain(row, level) for level in ("fast", "dense")),
+            ]
+            for row in over
+        ]
+        for row in rows:
+            if row["work"] == "ends":
+                best = max(some[row["level"]] for some in over)
+                limits.append(
+                    [
+                        place,
+                        row["level"],
+                        *(number_text(n / 1e9) for n in (row["sender"], row["receiver"], best)),
+                    ]
+                )
+    head = [
+        "tensors",
+        "back end",
+        "call",
+        "size",
+        "limit",
+        "torch",
+        "fast",
+        "dense",
+        "of fast's ratio",
+        "of dense's",
+    ]
+    return {
+        "link_table": markdown(head, links, 6),
+        "ends_table": markdown(
+            ["tensors", "level", "sender alone", "receiver alone", "over loopback"], limits, 3
+        ),
+    }
+
+
 def setup(results):
     return ", ".join(
         [results["hardware"], *(f"{name} {version}" for name, version in results["versions"].items())]
@@ -276,6 +360,8 @@ def page():
         linear_cpu=setup(load("linear-cpu")),
         linear_table=linear_table(load("linear-cuda")["rows"] + load("linear-cpu")["rows"]),
         **model_tables(load("models-cuda")["rows"] + load("models-cpu")["rows"]),
+        **cache_tables(load("caches-cuda")["rows"] + load("caches-cpu")["rows"]),
+        **link_tables({"CPU": load("links-cpu")["rows"], "GPU": load("links-cuda")["rows"]}),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 

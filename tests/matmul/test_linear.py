@@ -159,6 +159,12 @@ def test_the_operators_are_well_formed(format):
     torch.library.opcheck(ops.rows_op, (torch.tensor([3]), *flat, torch.float32))
 
 
+def test_forward_mode_is_refused():
+    x = torch.randn(3, 64)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        bp.linear(torch.autograd.forward_ad.make_dual(x, x), bp.compress(x))
+
+
 def test_autocast():
     w, x = torch.randn(8, 64), torch.randn(3, 64)
     with torch.autocast("cpu"):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from bitpress._core import backend
@@ -33,6 +34,12 @@ def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) ->
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     elif isinstance(weight, Compressed) and weight.dtype is not x.dtype:
         raise TypeError(f"x must have the weight's dtype, {weight.dtype}, got {x.dtype}")
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(y).tangent is not None for y in (x, bias) if y is not None
+    ):
+        raise NotImplementedError(
+            "linear has no forward-mode derivative; use backward(), or expand the weight"
+        )
     learns = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if learns or needs_operator():
         _check(x, weight, bias)
