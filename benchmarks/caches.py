@@ -105,7 +105,7 @@ def generation(run, model, batch, tokens, makers, new=48):
     """Each cache takes its turn in each round, since the host's speed drifts."""
     prompt = torch.randint(1, 128_000, (batch, tokens), device="cuda")
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "min_new_tokens": new}
-    rows, texts = {name: [] for name in makers}, []
+    rows, texts = {name: [] for name in makers}, {name: [] for name in makers}
     for _ in range(3):
         for name, make in makers.items():
             before, cache = torch.cuda.memory_allocated(), make(config=model.config)
@@ -113,7 +113,9 @@ def generation(run, model, batch, tokens, makers, new=48):
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
             start = time.perf_counter()
-            texts.append(model.generate(prompt, past_key_values=cache, pad_token_id=0, **options).tolist())
+            texts[name].append(
+                model.generate(prompt, past_key_values=cache, pad_token_id=0, **options).tolist()
+            )
             rows[name].append(
                 (
                     batch * new / (time.perf_counter() - start),
@@ -121,10 +123,13 @@ def generation(run, model, batch, tokens, makers, new=48):
                 )
             )
             del cache
-    assert all(text == texts[0] for text in texts)
     for name, rounds in rows.items():
+        same = all(text == texts["DynamicCache"][0] for text in texts[name])
         speed, peak = map(statistics.median, zip(*rounds, strict=True))
-        run.add(work="generate", input=f"{batch} x {tokens:,}", cache=name, speed=speed, mib=peak / MIB)
+        run.add(
+            work="generate", input=f"{batch} x {tokens:,}", cache=name, speed=speed, mib=peak / MIB, same=same
+        )
+        assert same or "Compressed" not in name
 
 
 def on_a_gpu(run):
@@ -155,6 +160,7 @@ def on_a_gpu(run):
         generation(run, model, 1, 32768, resident)
         generation(run, model, 4, 1500, resident)
         offloaded = {
+            "DynamicCache": DynamicCache,
             "DynamicCache, offloaded": partial(DynamicCache, offloading=True),
             "CompressedCache, offloaded": partial(
                 bp.hf.CompressedCache, offload=bp.transfer.HostStore("4GiB")

@@ -264,6 +264,7 @@ def cache_tables(rows):
     steps = [
         ("tokens a second", lambda row: number_text(row["speed"])),
         ("peak, MiB", lambda row: number_text(row["mib"])),
+        ("same tokens", lambda row: "yes" if row["same"] else "no"),
     ]
     files = [("size", lambda row: f"{row['size']:.1%}"), ("store", rate("store")), ("load", rate("load"))]
     return {
@@ -360,6 +361,7 @@ def page():
         linear_cpu=setup(load("linear-cpu")),
         linear_table=linear_table(load("linear-cuda")["rows"] + load("linear-cpu")["rows"]),
         **model_tables(load("models-cuda")["rows"] + load("models-cpu")["rows"]),
+        link_cpu=load("links-cpu")["hardware"],
         **cache_tables(load("caches-cuda")["rows"] + load("caches-cpu")["rows"]),
         **link_tables({"CPU": load("links-cpu")["rows"], "GPU": load("links-cuda")["rows"]}),
         cpu_table=codec_table(cpu["rows"], "GB/s"),

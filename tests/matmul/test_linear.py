@@ -1,9 +1,12 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitpress as bp
+from bitpress._core import backend
 from bitpress.lossless.rows import decompress_rows
 from bitpress.matmul import fused, ops, plan, weights
 from tests.conftest import HAS_GPU
@@ -39,9 +42,12 @@ def test_every_kind_of_quantized_weight(kind, device):
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(str(int(n)) for n in shape))
 def test_each_shape_of_program(shape, triton_device, monkeypatch):
     monkeypatch.setattr(plan, "choose_shape", lambda *_: shape)
-    kinds = ["flashinfer", "int8", "int4"]
-    for kind in kinds if HAS_GPU else [kinds[SHAPES.index(shape) % 3]]:
-        size = (shape.height + 3, (128 if kind != "int8" else 64) * shape.parts * (3 if HAS_GPU else 1) + 96)
+    kinds = ["nvfp4", "flashinfer", "int8", "int4", "mxfp4"]
+    steps = max(shape.stages + 2, 3) if HAS_GPU else 1
+    for kind in kinds if HAS_GPU else [kinds[SHAPES.index(shape) % 5]]:
+        # Scales are staged where those of a row are whole words.
+        rest = 256 if shape.stages and kind != "flashinfer" else 96
+        size = (shape.height + 3, (128 if kind != "int8" else 64) * shape.parts * steps + rest)
         weight, dense = small_and_dense(kind, size, torch.float16, triton_device)
         x, bias = inputs(shape.x_rows + (3 if HAS_GPU else -3), size, torch.float16, triton_device)
         assert_product(bp.linear(x, weight, bias), x, dense, bias)
@@ -64,6 +70,7 @@ def test_unit_vectors_read_the_weights_back(format, dtype, device):
     ("shape", "count", "dtype"),
     [
         ((16, 4096), 3, HALVES[0]),
+        ((19, 8192), 13, HALVES[0]),
         ((30, 1536), 11, HALVES[1]),
         ((9, 2048), 18, HALVES[0]),
         ((70, 96), 2, HALVES[0]),
@@ -78,6 +85,20 @@ def test_lossless_weights_with_blocks_in_every_mode(shape, count, dtype, device)
     w = w.to(device, dtype)
     x, bias = inputs(count, shape, dtype, device)
     assert_product(bp.linear(x, bp.compress(w), bias), x, w, bias)
+
+
+@pytest.mark.parametrize("room", [99 << 10, 163 << 10, 227 << 10])
+def test_every_plan_fits_the_shared_memory(room):
+    machine = backend.Hardware(132, room, 86)
+    for rows, count in itertools.product([1024, 4096, 8192, 28672], [1, 8, 16, 32]):
+        layout = bp.quant.quantize(torch.ones(1, 8192), "nvfp4")._layout._replace(shape=(rows, 8192))
+        launches = [
+            plan.for_quantized(layout, 4, torch.bfloat16, count, machine),
+            plan.for_lossless(
+                "fast", torch.bfloat16, torch.Size((rows, 8192)), torch.bfloat16, count, machine
+            ),
+        ]
+        assert max(launch.room for launch in launches) < room
 
 
 def test_a_weight_that_is_not_finite_spoils_its_own_row_alone(device):

@@ -48,7 +48,8 @@ def test_the_arena_is_full_only_at_its_limit_and_never_lends_twice(steps):
 def test_the_kernel_ships_a_stream_across_extents(triton_device):
     store, x = HostStore("1MiB", "fast"), random_bits(12_000, torch.bfloat16).to(triton_device)
     x[10_000:] = torch.randn(2000)
-    assert_same(store.reload(store.offload(x)), x)
+    for some in (x, x[10_000:], x[:3000]):  # the size is guessed too low, too high and too low
+        assert_same(store.reload(store.offload(some)), some)
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -3,6 +3,7 @@
 Times are in microseconds, as measured on an H100. Quantized weights are always fused for FEW rows of x.
 """
 
+from collections.abc import Callable
 from math import gcd
 from typing import NamedTuple
 
@@ -50,6 +51,9 @@ class Shape(NamedTuple):
         return -(-rows // self.height) * -(-count // self.x_rows)
 
 
+# For 4-bit codes alone. Each takes over half of the shared memory, or a launch that starts early would put
+# two programs on some processors and none on others.
+_NARROW = Shape(16, 8, 8, 8, early=True, stages=3, registers=255), Shape(16, 4, 8, 8, early=True, stages=4)
 # For so many rows of x: the first shape that gives each processor so many programs. Tall programs read x
 # less often, and wide ones keep more loads in flight where rows are few.
 _LADDERS = {
@@ -60,22 +64,24 @@ _LADDERS = {
         (0, Shape(8, 2, 16, 16, early=True)),
     ],
     8: [
-        (3, Shape(8, 4, 4, 4, early=True)),
-        (1.4, Shape(8, 4, 8, 8, early=True)),
+        (1.005, Shape(8, 4, 4, 8, early=True, stages=3)),
+        (1.005, Shape(8, 4, 8, 8, early=True)),
         (0.7, Shape(8, 4, 16, 16, early=True)),
         (0, Shape(8, 2, 16, 16, early=True)),
     ],
     FEW: [
-        (1.5, Shape(16, 4, 2, 8, early=True, stages=3)),
-        (1.5, Shape(16, 8, 4, 4, early=True, registers=255)),
-        (1.4, Shape(16, 4, 8, 8)),
+        (1.005, Shape(16, 4, 4, 8, early=True, stages=3)),
+        (0.505, _NARROW[0]),
+        (1.005, Shape(16, 4, 8, 8)),
+        (0.505, _NARROW[1]),
         (0.7, Shape(16, 4, 16, 16)),
         (0, Shape(16, 2, 16, 16)),
     ],
 }
 # For more rows: the programs that a processor runs at once, and their time for 1,024 columns of 4 bits.
 _WAVES = {
-    Shape(32, 4, 2, 8, early=True, stages=3): (2, 9.1),
+    Shape(32, 4, 2, 8, early=True, stages=3): (2, 9.5),
+    Shape(32, 4, 4, 8, early=True, stages=4): (1, 2.9),
     Shape(32, 8, 4, 4, registers=255): (2, 5.3),
     Shape(32, 8, 8, 8, registers=255): (1, 3.7),
     Shape(32, 4, 8, 8, registers=255): (1, 1.9),
@@ -94,18 +100,42 @@ def _runs_on(machine: Hardware, dtype: torch.dtype, count: int) -> bool:
     return count <= MOST and dtype is not torch.float32 and (machine.capability > 0 or machine is INTERPRETER)
 
 
-def choose_shape(rows: int, columns: int, count: int, effort: float, processors: int) -> Shape | None:
+def choose_shape(
+    rows: int, columns: int, count: int, effort: float, processors: int, suits: Callable[[Shape], bool]
+) -> Shape | None:
     """`effort` is the time to decode a weight, where that of a 4-bit one in a pair is 1."""
     if count <= FEW:
         ladder = next(ladder for most, ladder in _LADDERS.items() if count <= most)
         tall = (shape for each, shape in ladder if shape.programs(rows, count) >= each * processors)
-        return next((shape for shape in tall if shape.height <= rows), ladder[-1][1]._replace(tiles=1))
+        return next((shape for shape in tall if suits(shape)), ladder[-1][1]._replace(tiles=1))
     times: dict[Shape | None, float] = {None: expanding_time(rows * columns)}
     for shape, (together, time) in _WAVES.items():
-        if shape.height <= rows:
+        if suits(shape):
             waves = -(-shape.programs(rows, count) // (together * processors))
             times[shape] = waves * (2 + time * effort * columns / 1024)
     return min(times, key=times.__getitem__)
+
+
+def _room(machine: Hardware) -> int:
+    """The shared memory that a program may have beside Triton's own."""
+    return (machine.shared_bytes or 227 << 10) - 1024
+
+
+def _shared_memory(shape: Shape, layout: Layout, alignment: int) -> tuple[int, int, int]:
+    """The bytes of a row's scales in a stage, or 0 if they are not staged; of a stage; and of all."""
+    format, width = layout.format, layout.scale_dtype.itemsize
+    step, scale_step = 512 * shape.parts // format.bits, 0  # columns
+    plain = format.block[0] == 1 and not (format.tiled_scales or layout.has_zero_points)
+    if shape.stages and plain and format.block[1] and step % format.block[1] == 0:
+        scale_step = step // format.block[1] * width
+        scale_step *= gcd(scale_step, format.grid(*layout.shape)[1] * width, alignment) == 4
+    stage = 2 * step * shape.x_rows + 64 * shape.parts * shape.height
+    stage += scale_step and max(scale_step * shape.height, 128 * shape.warps)
+    return (
+        scale_step,
+        stage,
+        max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stage * shape.stages),
+    )
 
 
 def for_quantized(
@@ -127,30 +157,27 @@ def for_quantized(
     paired = format.bits == 4 and (
         scale in (kinds.E4M3, kinds.E8M0) if element == kinds.E2M1 else scale == kind
     )
+
+    def suits(shape: Shape) -> bool:
+        fits = _shared_memory(shape, layout, alignment)[2] <= _room(machine)
+        return fits and shape.height <= rows and (format.bits == 4 or shape not in _NARROW)
+
     if aligned:
         effort = 1 if paired else 1.2 if format.bits == 8 else 1.6
         effort += 0.2 * (element == kinds.E2M1 or layout.has_zero_points)
-        shape = choose_shape(rows, columns, count, effort, machine.processors)
+        shape = choose_shape(rows, columns, count, effort, machine.processors, suits)
     else:
         shape = Shape(8 if count <= 8 else 16, 1, 8, 8) if count <= FEW else None
     if shape is None:
         return None
-    step, scale_step = 512 * shape.parts // format.bits, 0  # columns, and bytes of their scales
-    across, width = format.grid(rows, columns)[1], layout.scale_dtype.itemsize
-    plain = format.block[0] == 1 and not (format.tiled_scales or layout.has_zero_points)
-    if shape.stages and plain and format.block[1] and step % format.block[1] == 0:
-        scale_step = step // format.block[1] * width
-        scale_step *= gcd(scale_step, across * width, alignment) == 4
-    stage = 2 * step * shape.x_rows + 64 * shape.parts * shape.height
-    stage += scale_step and max(scale_step * shape.height, 128 * shape.warps)
-    room = max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stage * shape.stages)
+    scale_step, stage, room = _shared_memory(shape, layout, alignment)
     constants = (
         *(element, scale, kind, *format.block, format.high_first, format.tiled_scales),
         *(layout.global_scales > 0, format.global_divides, layout.has_zero_points),
         *(paired, groups, aligned, scale_step, stage, room, *shape),
     )
     sizes = count, columns, rows, columns, rows, -(-count // shape.x_rows)
-    numbers = layout.stored[1], across
+    numbers = layout.stored[1], format.grid(rows, columns)[1]
     return Launch("quantized", shape.programs(rows, count), sizes, numbers, tuple(map(int, constants)), room)
 
 
@@ -168,7 +195,7 @@ def for_lossless(
     )  # the kernel counts some rows' columns in 32 bits
     if not (fits and _runs_on(machine, dtype, count)) or (level, own) != ("fast", dtype):
         return None
-    room = (machine.shared_bytes or 227 << 10) - 1024 - job.PATCHES
+    room = _room(machine) - job.PATCHES
     slot, batches = job.slot_bytes(x_rows, job.WARPS), -(-count // x_rows)
     stages = 2 if room >= 2 * job.STAGE + 4 * slot else 1
     folded = job.FOLDED * (period == 1 and x_rows == 16)

@@ -7,7 +7,7 @@ Memory is pinned in slabs as it is needed. Their sizes are powers of two, to whi
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -34,7 +34,7 @@ class Lease:
 
     def __init__(self, arena: "Arena", extents: list[Extent], size: int) -> None:
         self._arena, self._extents, self._size = arena, extents, size
-        self._is_exact = True
+        self._on_size: Callable[[int], None] | None = None  # until its size is known
         self._written: torch.cuda.Event | None = None
         self._reads: dict[torch.cuda.Stream, torch.cuda.Event] = {}
 
@@ -50,12 +50,12 @@ class Lease:
             yield offset, self._arena.slabs[start // _APART][at : at + length]
             offset += length
 
-    def end_writing(self, device: torch.device, trim: bool = False) -> None:
-        """Follows the writes on the current stream. With `trim`, it shrinks to the size in its head."""
+    def end_writing(self, device: torch.device, on_size: Callable[[int], None] | None = None) -> None:
+        """Follows the writes on the current stream. With `on_size`, it shrinks to the size in its head."""
         if device.type == "cuda":
             self._written = torch.cuda.current_stream(device).record_event()
-        if trim:
-            self._is_exact = False
+        if on_size is not None:
+            self._on_size = on_size
             self._arena.untrimmed.append(self)
 
     def write(self, data: torch.Tensor) -> None:
@@ -71,7 +71,7 @@ class Lease:
         """Waits until it is written."""
         if self._written is not None:
             self._written.synchronize()
-        if not self._is_exact:
+        if self._on_size is not None:
             self._arena.tidy()
         return self._size
 
@@ -84,7 +84,9 @@ class Lease:
             kept += [(start, edge)] * (edge > start)
             spare += [(edge, stop)] * (edge < stop)
             left -= edge - start
-        self._extents, self._is_exact = kept, True
+        if self._on_size is not None:
+            self._on_size(self._size)
+        self._extents, self._on_size = kept, None
         return spare
 
 

@@ -1,7 +1,7 @@
 """Parks tensors in host memory, in compressed form.
 
 Chunks take turns on two side streams for each direction, so that one is coded while the other is on the link.
-Copy engines move what has a known size, since a kernel that waits for the link holds up the model's kernels.
+Copy engines move all that can be foreseen: they are faster than a kernel, and hold up none of the model's.
 """
 
 import threading
@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -82,9 +83,9 @@ def on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
     return nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
-def _ship(staged: torch.Tensor, known: int, lease: Lease) -> None:
-    """Copies a stream whose size the host does not know, but which has `known` bytes at least."""
-    known = known - known % 16 if backend.uses_triton(staged.device) else read_size(staged)
+def _ship(staged: torch.Tensor, guess: int, lease: Lease) -> None:
+    """Copies a stream whose size the host does not know: `guess` bytes, and then any that are left."""
+    known = guess - guess % 16 if backend.uses_triton(staged.device) else read_size(staged)
     for offset, memory in lease.parts():
         if (sure := min(max(known - offset, 0), len(memory))) > 0:
             memory[:sure].copy_(staged[offset : offset + sure], non_blocking=True)
@@ -92,7 +93,10 @@ def _ship(staged: torch.Tensor, known: int, lease: Lease) -> None:
             job = staged.data_ptr(), memory.data_ptr() + sure, offset + sure, offset + len(memory)
             kernel = load("bitpress.transfer.kernels").SHIP
             load("bitpress._core.launch").launch(staged.device.index, (kernel,), (_SHIPPERS,), (job,), ())
-    lease.end_writing(staged.device, trim=True)
+
+
+def _learn(shares: dict[torch.dtype, float], dtype: torch.dtype, most: int, size: int) -> None:
+    shares[dtype] = size / most
 
 
 class HostStore:
@@ -106,6 +110,7 @@ class HostStore:
         self._staging, self._arena = parse_bytes(staging, "staging"), Arena(self.limit)
         self._sides: dict[tuple[torch.device, bool], list[torch.cuda.Stream]] = {}
         self._staged: deque[tuple[int, torch.cuda.Event]] = deque()  # bytes, and when they have left
+        self._shares: dict[torch.dtype, float] = {}  # of the worst case, that the last chunk took
         self._lock = threading.Lock()
         weakref.finalize(self, self._arena.finish).atexit = False
 
@@ -198,7 +203,8 @@ class HostStore:
                 side.wait_stream(torch.cuda.current_stream(x.device))
                 staged.record_stream(side)
             with on_stream(side):
-                _ship(staged, layout.fixed, lease)
+                _ship(staged, max(layout.fixed, int(self._shares.get(x.dtype, 0) * most)), lease)
+                lease.end_writing(x.device, partial(_learn, self._shares, x.dtype, most))
             if lease._written is not None:
                 self._staged.append((most, lease._written))
         return lease

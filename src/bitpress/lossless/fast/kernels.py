@@ -214,15 +214,16 @@ def _code(
         # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
         if ARCH > 0 and QUADS and len(walk) == 1 and left >= BLOCK:
             step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
-        elif ARCH > 0 and QUADS and len(walk) == 4 and walk[1] % BLOCK == 0:
-            # Pages of whole blocks, each of which is then like a part of a plain tensor.
-            page = block * BLOCK // walk[1]
-            values = tl.load(pointer(job[VALUES], tl.int64) + page) - page * walk[1] * ITEM
+        elif ARCH > 0 and QUADS and len(walk) % 2 == 0 and walk[len(walk) - 3] % BLOCK == 0:
+            # In pages of whole blocks, a program looks up one page, and a contiguous one needs no walk.
+            page, whole = block * BLOCK // walk[len(walk) - 3], tl.full((), BLOCK // 8, tl.int32)
+            values = tl.load(pointer(job[VALUES], tl.int64) + page)
+            values = values - page * walk[1] * ITEM if len(walk) == 4 else values
             step(
                 (values,) + job[1:],
-                walk[:1],
+                walk[: 1 if len(walk) == 4 else len(walk) - 1],
                 block,
-                tl.full((), BLOCK // 8, tl.int32),
+                whole,
                 ITEM,
                 EXPONENT,
                 QUADS,
@@ -306,8 +307,8 @@ def rows_kernel(
 
 
 ENCODE = (Kernel(start_kernel, 32), Kernel(encode_kernel, LANES.value, overlaps=True))
-# With 56 registers for 2-byte values, nine programs fit a processor.
+# With 56 registers for bf16, nine programs fit a processor.
 DECODE = (
-    Kernel(decode_kernel, LANES.value, overlaps=True, registers={90: lambda c: 56 if c[0] == 2 else 0}),
+    Kernel(decode_kernel, LANES.value, overlaps=True, registers={90: lambda c: 56 if c[:2] == (2, 8) else 0}),
 )
 ROWS = Kernel(rows_kernel, LANES.value, overlaps=True)

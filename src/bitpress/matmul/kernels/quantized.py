@@ -151,10 +151,6 @@ def quantized_kernel(
         words, found, inputs = early if EARLY else _load_step(lane_has, start + own_byte, FORM, ARCH)
         if STAGES:
             shared.wait_for_earlier_fetches(STAGES - 2, ARCH)
-            if step + STAGES - 1 < steps:
-                later = step + STAGES - 1
-                stages.fetch_step(free, parts, later, OCTETS, X_ROWS, HEIGHT, STEP, SCALE_STEP, WARPS, ARCH)
-            shared.close_fetches(ARCH)
             place = stage + X_ROWS * STEP * OCTETS + stages.codes_at(own_row, own_byte // 16, STEP)
             for t in tl.static_range(TILES):
                 words += (shared.read_16(place + 8 * t * STEP, ARCH),)
@@ -168,7 +164,7 @@ def quantized_kernel(
                 found += (each,)
         if EARLY and start + STEP < length:  # the branch also keeps the compiler from delaying these loads
             early = _load_step(lane_has, start + STEP + own_byte, FORM, ARCH)
-        if STAGES <= AHEAD:
+        if not STAGES:
             prefetch(lines + (start + AHEAD * STEP), start + AHEAD * STEP < line_end, ARCH)
 
         for o in tl.static_range(OCTETS):
@@ -180,6 +176,13 @@ def quantized_kernel(
                 else:
                     octet = inputs[o * X_GROUPS + k]
                 some += (in_pair_order(octet, HIGH_FIRST, ARCH) if PAIRED else octet,)
+            if STAGES and o == 0:  # after the reads that the first products wait for
+                later = step + STAGES - 1
+                if later < steps:
+                    stages.fetch_step(
+                        free, parts, later, OCTETS, X_ROWS, HEIGHT, STEP, SCALE_STEP, WARPS, ARCH
+                    )
+                shared.close_fetches(ARCH)
             w: Words = ()
             for t in tl.static_range(TILES):
                 scale = (
