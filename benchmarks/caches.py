@@ -81,27 +81,27 @@ def pages(run, name, dtype, level):
 
 
 def offload(run, name, x, source=None, target=None):
-    def speed(call):
-        return x.nbytes / harness.host([lambda: (call(), torch.cuda.synchronize())], 15)
-
+    """The ways take turns, since the link's speed drifts."""
     out, pinned = torch.empty_like(x), torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
-    there, back = partial(pinned.copy_, x, non_blocking=True), partial(out.copy_, pinned, non_blocking=True)
-    run.add(
-        work="offload", input=name, level="pinned copy", ratio=1.0, offload=speed(there), reload=speed(back)
-    )
+    copies = partial(pinned.copy_, x, non_blocking=True), partial(out.copy_, pinned, non_blocking=True)
+    ways = {"pinned copy": (1.0, *copies)}
     for level in ("fast", "dense"):
         store = bp.transfer.HostStore("4GiB", level)
-        there = partial(store.offload, source or x)
-        parked = there()
-        speeds = {
-            "offload": speed(there),
-            "reload": speed(partial(store.reload, parked, target or out.zero_())),
-        }
-        assert harness.same_bits(bp.decompress(bp.compress(target or out)), x)
-        run.add(work="offload", input=name, level=level, ratio=x.nbytes / parked.nbytes, **speeds)
+        parked = store.offload(source or x)
+        back = partial(store.reload, parked, target or out.zero_())
+        assert harness.same_bits(bp.decompress(bp.compress(back())), x)
+        ways[level] = x.nbytes / parked.nbytes, partial(store.offload, source or x), back
+
+    def seconds(call):
+        return harness.host([lambda: (call(), torch.cuda.synchronize())], 3)
+
+    rounds = [{level: [*map(seconds, calls)] for level, (_, *calls) in ways.items()} for _ in range(5)]
+    for level, (ratio, *_) in ways.items():
+        there, back = (x.nbytes / statistics.median(some[level][k] for some in rounds) for k in range(2))
+        run.add(work="offload", input=name, level=level, ratio=ratio, offload=there, reload=back)
 
 
-def generation(run, model, batch, tokens, makers, new=48):
+def generation(run, model, batch, tokens, makers, new=128):
     """Each cache takes its turn in each round, since the host's speed drifts."""
     prompt = torch.randint(1, 128_000, (batch, tokens), device="cuda")
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "min_new_tokens": new}
@@ -158,7 +158,7 @@ def on_a_gpu(run):
             {"DynamicCache": DynamicCache, "CompressedCache": bp.hf.CompressedCache},
         )
         generation(run, model, 1, 32768, resident)
-        generation(run, model, 4, 1500, resident)
+        generation(run, model, 4, 1500, resident, 48)
         offloaded = {
             "DynamicCache": DynamicCache,
             "DynamicCache, offloaded": partial(DynamicCache, offloading=True),

@@ -77,6 +77,7 @@ def one_rank(rank, backend, device, cases, folder, results):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=str(rank), NCCL_IB_DISABLE="1"
     )
+    os.environ["NCCL_MAX_NCHANNELS"] = "1"  # one socket, so that its limit is the link's
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{folder}/meeting", world_size=2, rank=rank)
     kv = samples.load()["kv"].to(device)
@@ -137,10 +138,12 @@ if __name__ == "__main__":
     for level in LEVELS:
         without_a_link(run, samples.tiled(samples.load()["kv"].to(run.args.device), 256 * MIB), level)
     if on_gpu:
+        cases = [
+            ("send", rate, size)
+            for rate, size in [(250e6, 256 * MIB), (625e6, 256 * MIB), (0, 256 * MIB), (0, MIB // 16)]
+        ]
         for backend in ("gloo", "nccl"):
-            over_a_link(
-                run, backend, [("send", 625e6, 256 * MIB), ("send", 0, 256 * MIB), ("send", 0, MIB // 16)]
-            )
+            over_a_link(run, backend, cases)
     else:
         paced = [(operation, 125e6, 128 * MIB) for operation in ("send", "broadcast", "all_gather")]
         others = [

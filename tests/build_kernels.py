@@ -46,12 +46,14 @@ def dense(_arch):
 
 
 def transfer(_arch):
+    from bitpress.hf.kernels import APPEND
     from bitpress.lossless.fast.kernels import DECODE
     from bitpress.lossless.stream import MOVED
     from bitpress.transfer.kernels import CHECKSUM, SHIP
 
+    append = APPEND, tuple((0,) * count for count in (4, 5, 3, 3)), ()
     moved = DECODE[0], ((0,) * 5, (0,) * 5), (2, 8, True, 5, MOVED)
-    return [(SHIP, ((0,) * 4,), ()), (CHECKSUM, ((0,) * 3,), ()), moved]
+    return [(SHIP, ((0,) * 4,), ()), (CHECKSUM, ((0,) * 3,), ()), moved, append]
 
 
 def quant(_arch):

@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -141,11 +142,14 @@ def test_any_steps_leave_what_a_dynamic_cache_has(steps, options):
 @pytest.mark.usefixtures("short_segments")
 @pytest.mark.parametrize("channels", [16, 7])
 def test_the_kernel_decodes_all_segments(triton_device, channels):
-    keys = states(2, 27, triton_device, channels)[0]
+    keys = states(2, 170, triton_device, channels)[0]
     held = history.History(keys, "fast", HostStore("1MiB") if channels == 7 else None, 16)
     held.extend(keys[:, :, :26])
     held.seal()
-    assert_same(held.extend(keys[:, :, 26:]), keys)
+    assert_same(held.extend(keys[:, :, 26:27]), keys[:, :, :27])
+    held.keep_first(25)
+    assert_same(held.extend(keys[:, :, 25:]), keys)
+    assert_same(held.whole(), keys)
 
 
 def test_each_token_is_encoded_once_and_the_cache_is_small(monkeypatch, place):
@@ -162,6 +166,25 @@ def test_each_token_is_encoded_once_and_the_cache_is_small(monkeypatch, place):
         cache.crop(-3)
         cache.reorder_cache(torch.tensor([1, 0]))
     assert sum(map(len, encoded)) == 2 * (8960 + 2 * 256)
+
+
+def wrong_steps(make):
+    """With a slow link, a GPU that is at times busy, and a host that waits for neither."""
+    config = transformers.LlamaConfig(num_hidden_layers=6)
+    ours, theirs, wrong = make(config=config), transformers.DynamicCache(config=config), []
+    for step, tokens in enumerate([8400, *[1] * 12, 60, *[1] * 12, 300, 1, 1]):
+        for number in range(6):
+            new = torch.randn(2, 1, 8, tokens, 128, device="cuda").bfloat16()
+            torch.cuda._sleep(1 << 22 if (step + number) % 5 == 0 else 1)
+            for got, expected in zip(ours.update(*new, number), theirs.update(*new, number), strict=True):
+                wrong.append((got != expected).any())
+    return int(torch.stack(wrong).sum())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [None, "1GiB"])
+def test_the_host_may_run_far_ahead(offload):
+    assert wrong_steps(partial(CompressedCache, offload=offload)) == 0
 
 
 def test_a_window_frees_what_has_left_it():

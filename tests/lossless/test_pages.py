@@ -16,7 +16,6 @@ LAYOUTS = {
     "vllm-flash-attention": ((2, COUNT, 16, 2, 128), (0, 1, 2, 3, 4), 1, 1),
     "vllm-flashinfer": ((COUNT, 2, 4, 2, 64), (0, 1, 2, 3, 4), 0, 1),
     "vllm-heads-first": ((COUNT, 2, 3, 4, 40), (0, 1, 3, 2, 4), 0, 1),
-    "vllm-heads-first-whole-blocks": ((COUNT, 2, 2, 8, 128), (0, 1, 3, 2, 4), 0, 1),
     "vllm-mla": ((COUNT, 4, 576), (0, 1, 2), 0, 1),
     "sglang": ((COUNT * 4 + 1, 3, 64), (0, 1, 2), 0, 4),
     "odd": ((COUNT, 5, 67), (0, 1, 2), -3, 1),

@@ -131,10 +131,13 @@ def test_nothing_waits_for_a_busy_gpu_and_its_memory_is_bounded(level):
     x, store = torch.randn(96 << 20, device="cuda").bfloat16(), HostStore("1GiB", level)
     expected = x.clone()
     store.reload(first := store.offload(x))
-    assert store.used < 0.72 * x.nbytes
-    torch.cuda._sleep(1 << 31)
-    parked, coming = store.offload(x), store.prefetch(first)
-    x.zero_()
+    for cycles in (1, 1 << 33):  # the first round pins memory and loads kernels, which may wait
+        parked = coming = None
+        x.copy_(expected)
+        assert store.used < 0.72 * x.nbytes
+        torch.cuda._sleep(cycles)
+        parked, coming = store.offload(x), store.prefetch(first)
+        x.zero_()
     assert not parked.is_completed()
     assert not coming.is_completed()
     assert torch.equal(coming.wait(), expected)

@@ -77,8 +77,7 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         refuse_capture(key_states, "a CompressedCache", "it grows, as a DynamicCache does")
         if self.store is not None and layer_idx == next(iter(self._own)):
             for layer in self._own.values():
-                if layer.is_overdue:
-                    layer.seal()
+                layer.seal()  # what found no room in the last step
         states = self.layers[layer_idx].update(key_states, value_states, *more, **named)
         if self.store is not None and layer_idx in self._next:
             self._own[self._next[layer_idx]].prefetch()

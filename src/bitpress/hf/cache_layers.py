@@ -28,7 +28,6 @@ def _decoded(number: int) -> Any:
 class CompressedLayer(DynamicLayer):  # type: ignore[misc]
     keys, values = _decoded(0), _decoded(1)
     sliding_window: int | None = None
-    is_overdue = False  # whether it has plain tokens for which there was no room
 
     def __init__(self, level: str, store: HostStore | None, **settings: Any) -> None:
         self.histories: list[History] = []  # of the keys and the values
@@ -46,19 +45,22 @@ class CompressedLayer(DynamicLayer):  # type: ignore[misc]
         if not self.histories:
             self.lazy_initialization(key_states, value_states)
         (keys, values), count = self.histories, key_states.shape[2]
-        both = self.last(keys.extend(key_states), count), self.last(values.extend(value_states), count)
+        both = keys.extend(key_states), values.extend(value_states)
         self.cumulative_length += count
-        if self.sliding_window is not None and not self.record_past:
-            self._forget()
-        with suppress(HostFullError):  # the cache raises it between steps, where its layers are of one length
-            self.seal()
+        if self.sliding_window is not None:
+            both = self.last(both[0], count), self.last(both[1], count)
+            if not self.record_past:
+                self._forget()
+        if keys.is_due or values.is_due:
+            with suppress(
+                HostFullError
+            ):  # the cache raises it between steps, when all layers are of one length
+                self.seal()
         return both
 
     def seal(self) -> None:
-        self.is_overdue = True
         for history in self.histories:
             history.seal()
-        self.is_overdue = False
 
     def last(self, states: torch.Tensor, new: int) -> torch.Tensor:
         """Those that `new` tokens at their end attend to."""

@@ -6,12 +6,17 @@ so beams and copies share it. One launch decodes all segments straight into the 
 
 from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
+from math import gcd
 from typing import Any, Self
 
 import torch
 
-from bitpress._core.memory import empty
+from bitpress._core import backend
+from bitpress._core.checks import Facts, facts
+from bitpress._core.lazy import load
+from bitpress._core.memory import allocator, empty
 from bitpress.lossless import backends
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.jobs import Job, plan_strided
@@ -29,6 +34,42 @@ class Segment:
     tokens: int
     held: Compressed | Lease
     nbytes: int
+
+
+# All layers of a step ask for the same plans. They are kept, since a model's step is bound by the host.
+@lru_cache(64)
+def _plan_output(
+    level: str, dtype: torch.dtype, shape: torch.Size
+) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    _, heads, tokens, channels = shape
+    plan = plan_strided(level, dtype, (2, heads, channels), (channels, tokens * channels, 1))
+    row_step = heads * tokens * channels * dtype.itemsize
+    return row_step, plan.walk.steps, plan.variants[not row_step % plan.alignment]
+
+
+@lru_cache(64)
+def _plan_append(old: Facts, new: Facts, sealed: int) -> tuple[Any, Any, backend.Start] | None:
+    """How to allocate the next tail and the result, and to fill both in one launch, if the kernel can."""
+    device, dtype, (rows, heads, kept, channels), _ = old
+    if not backend.uses_triton(device) or (device, dtype, (rows, heads), (channels,)) != (
+        *new[:2],
+        new[2][:2],
+        new[2][3:],
+    ):
+        return None
+    steps = [tuple(stride * dtype.itemsize for stride in x[3][:3]) for x in (old, new)]
+    tokens, width = kept + new[2][2], channels * dtype.itemsize
+    if gcd(width, *steps[0], *steps[1]) % 16 or (old[3][3], new[3][3]) != (1, 1) or tokens * width >= 1 << 34:
+        return None
+    kernels, sizes = load("bitpress.hf.kernels"), (heads, width // 16, kept, tokens, sealed)
+    programs = rows * heads * -(-tokens * width // (16 * kernels.RUN.value))
+    start = load("bitpress._core.launch").bind(
+        device.index, (kernels.APPEND,), (programs,), (sizes, *steps), ()
+    )
+    tail, out = (
+        allocator((rows, heads, length, channels), dtype, device) for length in (tokens, sealed + tokens)
+    )
+    return tail, out, start
 
 
 class Decoder:
@@ -73,17 +114,15 @@ class Decoder:
             self._staged.append((staged, side, None if side is None else side.record_event()))
 
     def decode(self, out: torch.Tensor) -> None:
-        streams, (_, heads, tokens, channels) = 0, out.shape
+        streams = 0
         if self._reading.size:
             self.prefetch(None)
             staged, _, arrived = self._staged.pop()
             if arrived is not None:
                 torch.cuda.current_stream(self._device).wait_event(arrived)
             streams = staged.data_ptr()
-        plan = plan_strided(self._level, out.dtype, (2, heads, channels), (channels, tokens * channels, 1))
-        row_step = heads * tokens * channels * out.element_size()
-        variant = plan.variants[not row_step % plan.alignment]
-        self._table.decode_moved(backends.Move(out.data_ptr(), row_step, streams, plan.walk.steps, variant))
+        row_step, walk, variant = _plan_output(self._level, out.dtype, out.shape)
+        self._table.decode_moved(backends.Move(out.data_ptr(), row_step, streams, walk, variant))
 
 
 class History:
@@ -115,9 +154,21 @@ class History:
     def nbytes(self) -> int:
         return self.tail.nbytes + sum({id(s): s.nbytes for row in self._rows for s in row}.values())
 
+    @property
+    def is_due(self) -> bool:
+        return self.tail.shape[2] >= GRAIN + KEPT
+
     def extend(self, new: torch.Tensor) -> torch.Tensor:
         """Adds tokens, and returns all."""
         tail = self.tail
+        is_plain = type(new) is torch.Tensor and not new.requires_grad
+        plan = self._sealed and is_plain and _plan_append(facts(tail), facts(new), self._sealed)
+        if plan and not ((old_at := tail.data_ptr()) | (new_at := new.data_ptr())) % 16:
+            longer, out = plan[0](), plan[1]()
+            self._prepared().decode(out)
+            plan[2]((old_at, new_at, longer.data_ptr(), out.data_ptr()))
+            self.tail = longer
+            return out  # type: ignore[no-any-return]
         if new.dtype is not tail.dtype or new.shape[:2] != tail.shape[:2] or new.shape[3:] != tail.shape[3:]:
             raise ValueError(
                 f"the cache has {tail.dtype} states of shape {(*tail.shape[:2], len(self), tail.shape[3])}, "
@@ -138,7 +189,7 @@ class History:
         """Compresses the older tokens of a long tail. If that fails, nothing has changed."""
         tail = self.tail
         count = (tail.shape[2] - KEPT) // GRAIN * GRAIN
-        if count > 0 and tail.numel():
+        if self.is_due and tail.numel():
             parts = [
                 part.transpose(0, 1) for row in tail[:, :, :count] for part in row.split(self._longest, 1)
             ]

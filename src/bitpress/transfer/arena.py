@@ -152,7 +152,8 @@ class Arena:
             self.tidy()
 
     def has_room(self, size: int) -> bool:
-        self.tidy()
+        if self.used + rounded(size) > self._pinned:
+            self.tidy()
         if self.used + rounded(size) > self.limit:
             self.tidy(wait=True)
         return self.used + rounded(size) <= self.limit

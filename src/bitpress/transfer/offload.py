@@ -142,6 +142,7 @@ class HostStore:
         except BaseException:
             chunks.clear()  # or the traceback would keep their memory
             raise
+        self._arena.tidy()  # while the link is busy
         return Parked(x, self.level, chunks)
 
     def reload(
@@ -169,7 +170,6 @@ class HostStore:
         sides = [self._side(out.device, True, number) for number in range(min(len(chunks), 2))]
         for side in filter(None, sides):
             side.wait_stream(torch.cuda.current_stream(out.device))
-            out.record_stream(side)
         for number, (index, lease) in enumerate(chunks):
             with on_stream(sides[number % 2]):
                 staged = empty(rounded(lease.size()), torch.uint8, out.device)
@@ -177,6 +177,8 @@ class HostStore:
                 piece = part(out, index)
                 backends.decoder(make_job(plan_for(piece, parked.level), piece, staged))()
                 del staged
+        for side in filter(None, sides):
+            out.record_stream(side)
         mark_written(out)
         return Prefetch(out, [side.record_event() for side in filter(None, sides)])
 

@@ -214,21 +214,11 @@ def _code(
         # A constant width folds into the addresses. Triton 3.6 for AMD hangs on the two like branches.
         if ARCH > 0 and QUADS and len(walk) == 1 and left >= BLOCK:
             step(job, walk, block, tl.full((), BLOCK // 8, tl.int32), ITEM, EXPONENT, QUADS, ARCH)
-        elif ARCH > 0 and QUADS and len(walk) % 2 == 0 and walk[len(walk) - 3] % BLOCK == 0:
-            # In pages of whole blocks, a program looks up one page, and a contiguous one needs no walk.
-            page, whole = block * BLOCK // walk[len(walk) - 3], tl.full((), BLOCK // 8, tl.int32)
-            values = tl.load(pointer(job[VALUES], tl.int64) + page)
-            values = values - page * walk[1] * ITEM if len(walk) == 4 else values
-            step(
-                (values,) + job[1:],
-                walk[: 1 if len(walk) == 4 else len(walk) - 1],
-                block,
-                whole,
-                ITEM,
-                EXPONENT,
-                QUADS,
-                ARCH,
-            )
+        elif ARCH > 0 and QUADS and len(walk) == 4 and walk[1] % BLOCK == 0:
+            # A block of a contiguous page of whole blocks is like one of a plain tensor.
+            page, whole = block * BLOCK // walk[1], tl.full((), BLOCK // 8, tl.int32)
+            values = tl.load(pointer(job[VALUES], tl.int64) + page) - page * walk[1] * ITEM
+            step((values,) + job[1:], walk[:1], block, whole, ITEM, EXPONENT, QUADS, ARCH)
         else:
             step(job, walk, block, tl.minimum(left, BLOCK).to(tl.int32) >> 3, ITEM, EXPONENT, QUADS, ARCH)
 
