@@ -51,7 +51,7 @@ def transfer(_arch):
     from bitpress.lossless.stream import MOVED
     from bitpress.transfer.kernels import CHECKSUM, SHIP
 
-    append = APPEND, tuple((0,) * count for count in (4, 5, 3, 3)), ()
+    append = APPEND, tuple((0,) * count for count in (5, 6, 9)), ()
     moved = DECODE[0], ((0,) * 5, (0,) * 5), (2, 8, True, 5, MOVED)
     return [(SHIP, ((0,) * 4,), ()), (CHECKSUM, ((0,) * 3,), ()), moved, append]
 

@@ -54,9 +54,9 @@ def states(rows, tokens, device="cpu", channels=16):
     return [torch.randn(rows, tokens, 2, n, device=device).bfloat16().transpose(1, 2) for n in (channels, 8)]
 
 
-def filled(cache, tokens=50, device="cpu"):
+def filled(cache, tokens=50, device="cpu", channels=8):
     for number in range(2):
-        cache.update(*states(2, tokens, device), number)
+        cache.update(*states(2, tokens, device, channels), number)
     return cache
 
 
@@ -108,9 +108,13 @@ STEPS = st.one_of(
 )
 
 
-@given(st.lists(STEPS, max_size=8), st.sampled_from([{}, {"offload": "8MiB"}, {"level": "dense"}]))
+@given(
+    st.lists(STEPS, max_size=8),
+    st.sampled_from([{}, {"offload": "8MiB"}, {"level": "dense"}]),
+    st.sampled_from([8, 16]),
+)
 @settings(max_examples=60)
-def test_any_steps_leave_what_a_dynamic_cache_has(steps, options):
+def test_any_steps_leave_what_a_dynamic_cache_has(steps, options, channels):
     with pytest.MonkeyPatch.context() as patch:
         shorten(patch)
         ours, theirs = (
@@ -122,12 +126,12 @@ def test_any_steps_leave_what_a_dynamic_cache_has(steps, options):
             if name in ("update", "draft"):
                 for number, layer in enumerate(ours.layers):
                     layer.record_past = theirs.layers[number].record_past = name == "draft"
-                    new = states(rows, numbers[0])
+                    new = states(rows, numbers[0], channels=channels)
                     for pair in zip(ours.update(*new, number), theirs.update(*new, number), strict=True):
                         assert_same(*pair)
             if name == "copy":
                 ours, old = copy.deepcopy(ours), ours
-                old.update(*states(rows, 30), 1)
+                old.update(*states(rows, 30, channels=channels), 1)
             for cache in (ours, theirs):
                 if name == "draft":
                     cache.crop(-min(numbers))
@@ -140,16 +144,18 @@ def test_any_steps_leave_what_a_dynamic_cache_has(steps, options):
 
 
 @pytest.mark.usefixtures("short_segments")
-@pytest.mark.parametrize("channels", [16, 7])
-def test_the_kernel_decodes_all_segments(triton_device, channels):
+@pytest.mark.parametrize(("channels", "parts"), [(16, 2), (16, 1), (7, 2)])
+def test_the_kernel_decodes_all_segments(triton_device, channels, parts):
     keys = states(2, 170, triton_device, channels)[0]
-    held = history.History(keys, "fast", HostStore("1MiB") if channels == 7 else None, 16)
-    held.extend(keys[:, :, :26])
-    held.seal()
-    assert_same(held.extend(keys[:, :, 26:27]), keys[:, :, :27])
-    held.keep_first(25)
-    assert_same(held.extend(keys[:, :, 25:]), keys)
-    assert_same(held.whole(), keys)
+    both = [keys, -keys.contiguous()][:parts]
+    held = history.History(both, "fast", HostStore("1MiB") if channels == 7 else None, 16)
+    for start, stop in [(0, 18), (18, 19), (17, 170)]:
+        held.keep_first(start)
+        for got, x in zip(held.extend(*(x[:, :, start:stop] for x in both)), both, strict=True):
+            assert_same(got, x[:, :, :stop])
+        if not start:
+            held.seal()
+    assert_same(held.whole()[-1], both[-1])
 
 
 def test_each_token_is_encoded_once_and_the_cache_is_small(monkeypatch, place):
@@ -199,8 +205,9 @@ def test_a_window_frees_what_has_left_it():
 
 
 @pytest.mark.usefixtures("short_segments")
-def test_saving_and_loading(tmp_path, place):
-    cache, path = filled(CompressedCache(CONFIGS["mixed"]), device=place), tmp_path / "prompt.bp"
+@pytest.mark.parametrize("channels", [8, 16])
+def test_saving_and_loading(tmp_path, place, channels):
+    cache, path = filled(CompressedCache(CONFIGS["mixed"]), 50, place, channels), tmp_path / "prompt.bp"
     cache.save(path)
     assert_same_cache(CompressedCache.load(path, CONFIGS["mixed"], place, offload="1MiB"), cache)
     with pytest.raises(ValueError, match="of another model"):

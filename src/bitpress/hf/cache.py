@@ -95,10 +95,11 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         table = self._table()
         tensors = {_LAYERS: Lazy(table.dtype, table.shape, lambda: table)}
         for number, layer in self._own.items():
-            for k, history in enumerate(layer.histories if layer.cumulative_length else ()):
-                rows, heads, _, channels = history.tail.shape
+            for part, k in zip(_PARTS, (0, -1) if layer.cumulative_length else (), strict=False):
+                history = layer.histories[k]
+                _, heads, _, channels = history.tail.shape
                 held = min(len(history), layer.sliding_window - 1) if layer.sliding_window else len(history)
-                shape, part = torch.Size((rows, heads, held, channels)), _PARTS[k]
+                shape = torch.Size((history.batch, heads, held, channels))
                 tensors[f"{_LAYERS}.{number}.{part}"] = Lazy(
                     history.tail.dtype, shape, partial(getattr, layer, part)
                 )

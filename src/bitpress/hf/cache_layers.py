@@ -14,7 +14,7 @@ def _decoded(number: int) -> Any:
     """Some models read a layer's `keys` and `values`."""
 
     def read(layer: "CompressedLayer") -> torch.Tensor | None:
-        return layer.last(layer.histories[number].whole(), 0) if layer.histories else None
+        return layer.last(layer.histories[number].whole()[number], 0) if layer.histories else None
 
     def write(layer: "CompressedLayer", states: torch.Tensor | None) -> None:
         if states is not None or layer.histories:
@@ -26,26 +26,32 @@ def _decoded(number: int) -> Any:
 
 
 class CompressedLayer(DynamicLayer):  # type: ignore[misc]
-    keys, values = _decoded(0), _decoded(1)
+    keys, values = _decoded(0), _decoded(-1)
     sliding_window: int | None = None
 
     def __init__(self, level: str, store: HostStore | None, **settings: Any) -> None:
-        self.histories: list[History] = []  # of the keys and the values
+        self.histories: list[History] = []  # one, or two if keys and values differ in shape
         super().__init__(**settings)
         self._level, self._store, self.cumulative_length = level, store, 0
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         longest = GRAIN if self.is_sliding else LONGEST  # a window frees whole segments only
-        self.histories = [History(x, self._level, self._store, longest) for x in (key_states, value_states)]
+        alike = (key_states.shape, key_states.dtype) == (value_states.shape, value_states.dtype)
+        groups = [[key_states, value_states]] if alike else [[key_states], [value_states]]
+        self.histories = [History(group, self._level, self._store, longest) for group in groups]
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, ...]:
         if not self.histories:
             self.lazy_initialization(key_states, value_states)
-        (keys, values), count = self.histories, key_states.shape[2]
-        both = keys.extend(key_states), values.extend(value_states)
+        keys, values, count = self.histories[0], self.histories[-1], key_states.shape[2]
+        both = (
+            keys.extend(key_states, value_states)
+            if keys is values
+            else keys.extend(key_states) + values.extend(value_states)
+        )
         self.cumulative_length += count
         if self.sliding_window is not None:
             both = self.last(both[0], count), self.last(both[1], count)
@@ -96,14 +102,14 @@ class CompressedLayer(DynamicLayer):  # type: ignore[misc]
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.histories:
-            index = torch.arange(len(self.histories[0].tail))[torch.as_tensor(indices).cpu()]
+            index = torch.arange(self.histories[0].batch)[torch.as_tensor(indices).cpu()]
             self.select(index.tolist(), index)
 
     reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.histories:
-            self.batch_select_indices(torch.arange(len(self.histories[0].tail)).repeat_interleave(repeats))
+            self.batch_select_indices(torch.arange(self.histories[0].batch).repeat_interleave(repeats))
 
     def offload(self) -> None:
         raise RuntimeError("a CompressedCache is offloaded by giving it `offload` when it is made")

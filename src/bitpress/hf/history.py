@@ -1,9 +1,10 @@
-"""The keys or the values of one attention layer: compressed segments, and then a plain tail.
+"""The keys and values of one attention layer: compressed segments, and then a plain tail.
 
 A segment is some tokens of one sequence, as (tokens, heads, channels). It is encoded once and never changes,
 so beams and copies share it. One launch decodes all segments straight into the tensor that attention reads.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -48,28 +49,37 @@ def _plan_output(
 
 
 @lru_cache(64)
-def _plan_append(old: Facts, new: Facts, sealed: int) -> tuple[Any, Any, backend.Start] | None:
+def _plan_append(
+    old: Facts, first: Facts, second: Facts, parts: int, sealed: int
+) -> tuple[Any, Any, backend.Start] | None:
     """How to allocate the next tail and the result, and to fill both in one launch, if the kernel can."""
-    device, dtype, (rows, heads, kept, channels), _ = old
-    if not backend.uses_triton(device) or (device, dtype, (rows, heads), (channels,)) != (
-        *new[:2],
-        new[2][:2],
-        new[2][3:],
-    ):
+    _check_continues(old, first, second, parts)
+    (device, dtype, (rows, heads, kept, channels), _), given = old, (old, first, second)
+    steps = tuple(stride * dtype.itemsize for *_, strides in given for stride in strides[:3])
+    tokens, width = kept + first[2][2], channels * dtype.itemsize
+    in_units = gcd(width, *steps) % 16 == 0 and all(strides[3] == 1 for *_, strides in given)
+    if not (backend.uses_triton(device) and in_units and tokens * width < 1 << 34):
         return None
-    steps = [tuple(stride * dtype.itemsize for stride in x[3][:3]) for x in (old, new)]
-    tokens, width = kept + new[2][2], channels * dtype.itemsize
-    if gcd(width, *steps[0], *steps[1]) % 16 or (old[3][3], new[3][3]) != (1, 1) or tokens * width >= 1 << 34:
-        return None
-    kernels, sizes = load("bitpress.hf.kernels"), (heads, width // 16, kept, tokens, sealed)
+    kernels, sizes = load("bitpress.hf.kernels"), (rows // parts, heads, width // 16, kept, tokens, sealed)
     programs = rows * heads * -(-tokens * width // (16 * kernels.RUN.value))
     start = load("bitpress._core.launch").bind(
-        device.index, (kernels.APPEND,), (programs,), (sizes, *steps), ()
+        device.index, (kernels.APPEND,), (programs,), (sizes, steps), ()
     )
     tail, out = (
         allocator((rows, heads, length, channels), dtype, device) for length in (tokens, sealed + tokens)
     )
     return tail, out, start
+
+
+def _check_continues(old: Facts, first: Facts, second: Facts, parts: int) -> None:
+    device, dtype, (rows, heads, _, channels), _ = old
+    wanted = rows // parts, heads, *first[2][2:3], channels
+    for own_device, own_dtype, shape, _ in (first, second):
+        if (own_device, own_dtype, shape) != (device, dtype, wanted):
+            raise ValueError(
+                f"{own_dtype} states of shape {tuple(shape)} on {own_device} cannot continue the cache, "
+                f"which needs {dtype} states of shape {wanted} on {device}"
+            )
 
 
 class Decoder:
@@ -126,16 +136,20 @@ class Decoder:
 
 
 class History:
-    """Holds a tensor of (sequences, heads, tokens, channels) that grows at its end and may shrink at both."""
+    """Holds tensors of (sequences, heads, tokens, channels) that grow at their end and may shrink at both.
+
+    They are one, or two of the same shape. Those are one of twice the rows, to halve the host's work.
+    """
 
     def __init__(
-        self, like: torch.Tensor, level: str, store: HostStore | None, longest: int = LONGEST
+        self, like: Sequence[torch.Tensor], level: str, store: HostStore | None, longest: int = LONGEST
     ) -> None:
-        if like.dim() != 4:
-            raise ValueError(f"keys and values must have four dimensions, got shape {tuple(like.shape)}")
-        self._level, self._store, self._longest = level, store, longest
-        self.tail = like.new_empty((*like.shape[:2], 0, like.shape[3]))
-        self._rows: list[list[Segment]] = [[] for _ in range(len(like))]
+        if like[0].dim() != 4:
+            raise ValueError(f"keys and values must have four dimensions, got shape {tuple(like[0].shape)}")
+        self._level, self._store, self._longest, self.parts = level, store, longest, len(like)
+        batch, heads, _, channels = like[0].shape
+        self.tail = like[0].new_empty((self.parts * batch, heads, 0, channels))
+        self._rows: list[list[Segment]] = [[] for _ in range(len(self.tail))]
         self._sealed = 0  # tokens in a row's segments
         self._decoder: Decoder | None = None
 
@@ -158,28 +172,36 @@ class History:
     def is_due(self) -> bool:
         return self.tail.shape[2] >= GRAIN + KEPT
 
-    def extend(self, new: torch.Tensor) -> torch.Tensor:
-        """Adds tokens, and returns all."""
-        tail = self.tail
-        is_plain = type(new) is torch.Tensor and not new.requires_grad
-        plan = self._sealed and is_plain and _plan_append(facts(tail), facts(new), self._sealed)
-        if plan and not ((old_at := tail.data_ptr()) | (new_at := new.data_ptr())) % 16:
-            longer, out = plan[0](), plan[1]()
-            self._prepared().decode(out)
-            plan[2]((old_at, new_at, longer.data_ptr(), out.data_ptr()))
-            self.tail = longer
-            return out  # type: ignore[no-any-return]
-        if new.dtype is not tail.dtype or new.shape[:2] != tail.shape[:2] or new.shape[3:] != tail.shape[3:]:
-            raise ValueError(
-                f"the cache has {tail.dtype} states of shape {(*tail.shape[:2], len(self), tail.shape[3])}, "
-                f"which {new.dtype} states of shape {tuple(new.shape)} cannot continue"
-            )
-        tail = torch.cat([tail, new], 2)
-        self.tail = tail.detach() if tail.requires_grad else tail
-        return self._before(tail)
+    @property
+    def batch(self) -> int:
+        return len(self.tail) // self.parts
 
-    def whole(self) -> torch.Tensor:
-        return self._before(self.tail) if self._sealed else self.tail.clone()
+    def extend(self, *new: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Adds tokens to each part, and returns all of each."""
+        old, first, second = self.tail, new[0], new[-1]
+        plan = _plan_append(facts(old), facts(first), facts(second), self.parts, self._sealed)
+        if (
+            plan
+            and type(first) is type(second) is torch.Tensor
+            and not (first.requires_grad or second.requires_grad)
+        ):
+            given = old.data_ptr(), first.data_ptr(), second.data_ptr()
+            if self._sealed and not (given[0] | given[1] | given[2]) % 16:
+                tail, out = plan[0](), plan[1]()
+                self._prepared().decode(out)
+                plan[2]((*given, tail.data_ptr(), out.data_ptr()))
+                self.tail = tail
+                return out.chunk(self.parts)  # type: ignore[no-any-return]
+        rows, heads, kept, channels = old.shape
+        tail = old.new_empty((rows, heads, kept + first.shape[2], channels))
+        tail[:, :, :kept] = old
+        for number, x in enumerate(new):
+            tail[number * len(x) : (number + 1) * len(x), :, kept:] = x
+        self.tail = tail.detach()
+        return self._before(tail).chunk(self.parts)
+
+    def whole(self) -> tuple[torch.Tensor, ...]:
+        return (self._before(self.tail) if self._sealed else self.tail.clone()).chunk(self.parts)
 
     def prefetch(self) -> None:
         if self._sealed and self._store is not None:
@@ -222,8 +244,9 @@ class History:
 
     def select(self, rows: list[int], index: torch.Tensor) -> None:
         """`index` has the `rows` too."""
-        self._set([self._rows[row] for row in rows])
-        self.tail = self.tail.index_select(0, index.to(self.tail.device))
+        batch, parts = self.batch, self.tail.unflatten(0, (self.parts, -1))
+        self.tail = parts.index_select(1, index.to(self.tail.device)).flatten(0, 1)
+        self._set([self._rows[part * batch + row] for part in range(self.parts) for row in rows])
 
     def _set(self, rows: list[list[Segment]]) -> None:
         if rows != self._rows:

@@ -21,6 +21,7 @@ from bitpress.quant.expand.ops import Layout
 from bitpress.quant.format import ELEMENTS, SCALES
 
 FEW, MOST = 16, 192
+_SMALL = 1 << 22  # lossless weights, below which even FEW rows of x may be expanded
 
 
 class Launch(NamedTuple):
@@ -54,6 +55,7 @@ class Shape(NamedTuple):
 # For 4-bit codes alone. Each takes over half of the shared memory, or a launch that starts early would put
 # two programs on some processors and none on others.
 _NARROW = Shape(16, 8, 8, 8, early=True, stages=3, registers=255), Shape(16, 4, 8, 8, early=True, stages=4)
+_WIDE = Shape(16, 8, 4, 4, early=True, registers=255)  # for 8-bit codes alone
 # For so many rows of x: the first shape that gives each processor so many programs. Tall programs read x
 # less often, and wide ones keep more loads in flight where rows are few.
 _LADDERS = {
@@ -70,6 +72,8 @@ _LADDERS = {
         (0, Shape(8, 2, 16, 16, early=True)),
     ],
     FEW: [
+        (3, _WIDE),
+        (1.5, Shape(16, 4, 2, 8, early=True, stages=3)),
         (1.005, Shape(16, 4, 4, 8, early=True, stages=3)),
         (0.505, _NARROW[0]),
         (1.005, Shape(16, 4, 8, 8)),
@@ -80,7 +84,7 @@ _LADDERS = {
 }
 # For more rows: the programs that a processor runs at once, and their time for 1,024 columns of 4 bits.
 _WAVES = {
-    Shape(32, 4, 2, 8, early=True, stages=3): (2, 9.5),
+    Shape(32, 4, 2, 8, early=True, stages=3): (2, 9.1),
     Shape(32, 4, 4, 8, early=True, stages=4): (1, 2.9),
     Shape(32, 8, 4, 4, registers=255): (2, 5.3),
     Shape(32, 8, 8, 8, registers=255): (1, 3.7),
@@ -160,7 +164,7 @@ def for_quantized(
 
     def suits(shape: Shape) -> bool:
         fits = _shared_memory(shape, layout, alignment)[2] <= _room(machine)
-        return fits and shape.height <= rows and (format.bits == 4 or shape not in _NARROW)
+        return fits and shape.height <= rows and shape not in ((_WIDE,) if format.bits == 4 else _NARROW)
 
     if aligned:
         effort = 1 if paired else 1.2 if format.bits == 8 else 1.6
@@ -212,7 +216,7 @@ def for_lossless(
     time, programs, span, tiles = min(
         estimate(span, tiles) for span in spans for tiles in range(1, (slots - (period > 1)) // span + 1)
     )
-    if time > 1.25 * expanding_time(shape.numel()):
+    if (count > FEW or shape.numel() < _SMALL) and time > 1.25 * expanding_time(shape.numel()):
         return None
     room = stages * job.STAGE + job.PATCHES + slots * slot + spare
     records = plan_layout(find_level(level), dtype, shape).fields[RECORDS_AT - TAG] - HEAD
