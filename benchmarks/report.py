@@ -362,6 +362,7 @@ def page():
         linear_table=linear_table(load("linear-cuda")["rows"] + load("linear-cpu")["rows"]),
         **model_tables(load("models-cuda")["rows"] + load("models-cpu")["rows"]),
         link_cpu=load("links-cpu")["hardware"],
+        lmcache_cpu=load("caches-cpu")["hardware"],
         **cache_tables(load("caches-cuda")["rows"] + load("caches-cpu")["rows"]),
         **link_tables({"CPU": load("links-cpu")["rows"], "GPU": load("links-cuda")["rows"]}),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
