@@ -1,12 +1,7 @@
-"""The keys and values of one attention layer: compressed segments, and then a plain tail.
-
-A segment is some tokens of one sequence, as (tokens, heads, channels). It is encoded once and never changes,
-so beams and copies share it. One launch decodes all segments straight into the tensor that attention reads.
-"""
+"""The keys and values of one attention layer: compressed segments, and then a plain tail."""
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from math import gcd
@@ -18,36 +13,18 @@ from bitpress._core import backend
 from bitpress._core.checks import Facts, facts
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator, empty
-from bitpress.lossless import backends
+from bitpress.hf.segments import Decoder, Segment
 from bitpress.lossless.compressed import Compressed
-from bitpress.lossless.jobs import Job, plan_strided
 from bitpress.lossless.ops import compress_batch
-from bitpress.transfer.arena import Lease, Reading, rounded
-from bitpress.transfer.offload import HostStore, on_stream
+from bitpress.transfer.arena import Lease
+from bitpress.transfer.offload import HostStore
 
 GRAIN = 256  # segments have a multiple of so many tokens
 LONGEST = 4096  # which bounds what a crop has to open again
 KEPT = 32  # tokens that stay in the tail, for drafts that may be rejected
 
 
-@dataclass(frozen=True, eq=False)
-class Segment:
-    tokens: int
-    held: Compressed | Lease
-    nbytes: int
-
-
-# All layers of a step ask for the same plans. They are kept, since a model's step is bound by the host.
-@lru_cache(64)
-def _plan_output(
-    level: str, dtype: torch.dtype, shape: torch.Size
-) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    _, heads, tokens, channels = shape
-    plan = plan_strided(level, dtype, (2, heads, channels), (channels, tokens * channels, 1))
-    row_step = heads * tokens * channels * dtype.itemsize
-    return row_step, plan.walk.steps, plan.variants[not row_step % plan.alignment]
-
-
+# All layers of a step ask for the same plan. It is kept, since a model's step is bound by the host.
 @lru_cache(64)
 def _plan_append(
     old: Facts, first: Facts, second: Facts, parts: int, sealed: int
@@ -80,59 +57,6 @@ def _check_continues(old: Facts, first: Facts, second: Facts, parts: int) -> Non
                 f"{own_dtype} states of shape {tuple(shape)} on {own_device} cannot continue the cache, "
                 f"which needs {dtype} states of shape {wanted} on {device}"
             )
-
-
-class Decoder:
-    """Decodes rows of segments to (rows, heads, any number of tokens, channels)."""
-
-    def __init__(self, rows: list[list[Segment]], like: torch.Tensor, level: str) -> None:
-        self._level, self._device, self._staged = level, like.device, list[tuple[torch.Tensor, Any, Any]]()
-        _, heads, _, channels = like.shape
-        places: dict[Lease, int] = {}  # where each goes in the staging buffer
-        size, jobs = 0, []
-        for number, row in enumerate(rows):
-            for segment, first in zip(row, accumulate((s.tokens for s in row), initial=0), strict=False):
-                tokens, held, nbytes = segment.tokens, segment.held, segment.nbytes
-                plan = plan_strided(
-                    level, like.dtype, (tokens, heads, channels), (heads * channels, channels, 1)
-                )
-                if isinstance(held, Compressed):
-                    stream = held._parts.fixed.data_ptr(), held._parts.runs.data_ptr()
-                else:
-                    if held not in places:
-                        places[held], size = size, size + rounded(nbytes)
-                    stream = places[held], places[held] + plan.layout.fixed
-                place = first * channels * like.element_size(), *stream, nbytes - plan.layout.fixed, number
-                jobs.append(
-                    Job(plan, place + plan.layout.fields, plan.variants[0], like.device, (like, held))
-                )
-        (self._table,), self._reading = backends.make_tables(jobs), Reading([*places])
-
-    def __del__(self) -> None:
-        for staged, side, _ in self._staged:  # of a prefetch that nothing will wait for
-            if side is not None:
-                staged.record_stream(side)
-
-    def prefetch(self, side: torch.cuda.Stream | None) -> None:
-        """Starts to bring parked segments to the device, on the `side` stream if there is one."""
-        if self._reading.size and not self._staged:
-            staged = empty(self._reading.size, torch.uint8, self._device)
-            if side is not None:
-                side.wait_stream(torch.cuda.current_stream(self._device))
-            with on_stream(side):
-                self._reading.copy_to(staged)
-            self._staged.append((staged, side, None if side is None else side.record_event()))
-
-    def decode(self, out: torch.Tensor) -> None:
-        streams = 0
-        if self._reading.size:
-            self.prefetch(None)
-            staged, _, arrived = self._staged.pop()
-            if arrived is not None:
-                torch.cuda.current_stream(self._device).wait_event(arrived)
-            streams = staged.data_ptr()
-        row_step, walk, variant = _plan_output(self._level, out.dtype, out.shape)
-        self._table.decode_moved(backends.Move(out.data_ptr(), row_step, streams, walk, variant))
 
 
 class History:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from bitpress._core import backend
 from bitpress._core.errors import CorruptDataError
@@ -64,14 +65,16 @@ class CpuTable(Table):
         rows[:, [STREAM, RUNS]] += move.streams
         self._decode(rows)
 
-    def _decode(self, rows: np.ndarray) -> None:
+    def _decode(self, rows: NDArray[np.int64]) -> None:
         damaged = max(self._spread(self.level.cpu.decode, rows, self.starts[-1]))
         if damaged >= 0:
             raise CorruptDataError(
                 f"the stream of {self._describe(self.jobs[damaged])} is cut short or damaged"
             )
 
-    def _spread(self, kernel: Any, rows: np.ndarray, starts: np.ndarray, *step: int) -> list[int]:
+    def _spread(
+        self, kernel: Any, rows: NDArray[np.int64], starts: NDArray[np.int64], *step: int
+    ) -> list[int]:
         def work(first: int, stop: int) -> Any:
             # Through `self`, threads keep the tensors alive even if the caller is interrupted.
             return kernel(rows, starts, first, stop, *step, *self.variant[:-2])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.memory import Bytes, blank_bytes, borrow, copy_bytes
@@ -38,7 +39,7 @@ class Parts(NamedTuple):
     runs: torch.Tensor
 
 
-def _bare_job(layout: Layout, stream: int, runs: int, room: int) -> np.ndarray:
+def _bare_job(layout: Layout, stream: int, runs: int, room: int) -> NDArray[np.int64]:
     """A job with no tensor, for kernels that look at the stream alone."""
     return np.array((0, stream, runs, room, 0, *layout.fields), np.int64)
 
