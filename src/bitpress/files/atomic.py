@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+PARTIAL = ".bitpress-{}.partial"
+
 
 def _exists_error(path: Path) -> FileExistsError:
     return FileExistsError(errno.EEXIST, "already exists; --force replaces it", str(path))
@@ -17,7 +19,7 @@ def _exists_error(path: Path) -> FileExistsError:
 def _partial_in(folder: Path) -> Path:
     if not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "no such folder", str(folder))
-    return folder / f".bitpress-{secrets.token_hex(6)}.partial"
+    return folder / PARTIAL.format(secrets.token_hex(6))
 
 
 def check_file_target(path: Path, replace: bool) -> None:

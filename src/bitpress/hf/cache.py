@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import torch
@@ -86,13 +86,18 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         rows = beam_idx.tolist()  # one wait for all layers
         for layer in self.layers:
-            layer.select(rows, beam_idx) if isinstance(layer, CompressedLayer) else layer.reorder_cache(
-                beam_idx
-            )
+            if isinstance(layer, CompressedLayer):
+                layer.select(rows, beam_idx)
+            else:
+                layer.reorder_cache(beam_idx)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an archive, in the memory of one layer."""
-        table = self._table()
+        """Writes an archive, a layer at a time."""
+        table, states = self._table(), lru_cache(1)(CompressedLayer.states)
+
+        def fetch(layer: CompressedLayer, k: int) -> torch.Tensor:
+            return states(layer)[k]
+
         tensors = {_LAYERS: Lazy(table.dtype, table.shape, lambda: table)}
         for number, layer in self._own.items():
             for part, k in zip(_PARTS, (0, -1) if layer.cumulative_length else (), strict=False):
@@ -101,7 +106,7 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
                 held = min(len(history), layer.sliding_window - 1) if layer.sliding_window else len(history)
                 shape = torch.Size((history.batch, heads, held, channels))
                 tensors[f"{_LAYERS}.{number}.{part}"] = Lazy(
-                    history.tail.dtype, shape, partial(getattr, layer, part)
+                    history.tail.dtype, shape, partial(fetch, layer, k)
                 )
         save_lazily(tensors, path, None, "dense")
 
@@ -125,7 +130,7 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         send(self._table(), dst, group, tag)
         for layer in self._own.values():
             if layer.cumulative_length:
-                send([layer.keys, layer.values], dst, group, tag, level=level)
+                send(layer.states(), dst, group, tag, level=level)
 
     @classmethod
     def recv(
@@ -155,9 +160,8 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
             raise ValueError("what came is no CompressedCache")
         rows, fits = table.tolist(), table[:, ::2].tolist() == own[:, ::2].tolist()
         for number, length, window in rows:
-            states = (
-                fetch(number) if length else None
-            )  # also if it is of no use, to keep in step with a sender
+            # Also if it is of no use, to keep in step with a sender.
+            states = fetch(number) if length else None
             if states and fits:
                 held = min(length, window - 1) if window else length
                 if [x.shape[2:3] for x in states] != [(held,)] * 2:

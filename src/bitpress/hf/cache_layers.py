@@ -14,7 +14,7 @@ def _decoded(number: int) -> Any:
     """Some models read a layer's `keys` and `values`."""
 
     def read(layer: "CompressedLayer") -> torch.Tensor | None:
-        return layer.last(layer.histories[number].whole()[number], 0) if layer.histories else None
+        return layer.states()[number] if layer.histories else None
 
     def write(layer: "CompressedLayer", states: torch.Tensor | None) -> None:
         if states is not None or layer.histories:
@@ -26,7 +26,7 @@ def _decoded(number: int) -> Any:
 
 
 class CompressedLayer(DynamicLayer):  # type: ignore[misc]
-    keys, values = _decoded(0), _decoded(-1)
+    keys, values = _decoded(0), _decoded(1)
     sliding_window: int | None = None
 
     def __init__(self, level: str, store: HostStore | None, **settings: Any) -> None:
@@ -58,11 +58,14 @@ class CompressedLayer(DynamicLayer):  # type: ignore[misc]
             if not self.record_past:
                 self._forget()
         if keys.is_due or values.is_due:
-            with suppress(
-                HostFullError
-            ):  # the cache raises it between steps, when all layers are of one length
+            # The cache raises it between steps, when all layers are of one length.
+            with suppress(HostFullError):
                 self.seal()
         return both
+
+    def states(self) -> list[torch.Tensor]:
+        """Copies of the keys and the values."""
+        return [self.last(x, 0) for history in self.histories for x in history.whole()]
 
     def seal(self) -> None:
         for history in self.histories:

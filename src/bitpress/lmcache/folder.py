@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from bitpress._core.errors import CorruptDataError
+from bitpress.files.atomic import PARTIAL
 from bitpress.files.reader import open_file
 from bitpress.files.writer import save_file
 
@@ -23,7 +24,7 @@ class ChunkFolder:
     def __init__(self, path: Path, level: str) -> None:
         path.mkdir(0o700, parents=True, exist_ok=True)  # a KV cache gives away its prompts
         self.path, self._level = path, level
-        for partial in path.glob(".bitpress-*.partial"):
+        for partial in path.glob(PARTIAL.format("*")):
             with suppress(FileNotFoundError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED:
                     partial.unlink()

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd.graph import increment_version
 
-from bitpress._core.checks import check_output, check_tensor, resolved
+from bitpress._core.checks import check_output, check_tensor, facts, resolved
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.walk import plan_walk
 
@@ -36,11 +36,10 @@ class PagedPool:
         for i, x in enumerate(tensors):
             check_tensor(x, f"layers[{i}]")
             check_output(x.detach(), f"layers[{i}]")
-            kinds = [(y.dtype, y.device, tuple(y.shape), y.stride()) for y in (x, tensors[0])]
-            if kinds[0] != kinds[1]:
+            if facts(x) != facts(tensors[0]):
                 raise ValueError(
-                    f"layers[{i}] has the dtype, device, shape and strides {kinds[0]}, but layers[0] has "
-                    f"{kinds[1]}; make a pool for each kind of layer"
+                    f"layers[{i}] has the device, dtype, shape and strides {facts(x)}, but layers[0] has "
+                    f"{facts(tensors[0])}; make a pool for each kind of layer"
                 )
         first = tensors[0]
         if not -first.dim() <= operator.index(page_dim) < first.dim():

@@ -9,8 +9,9 @@ from torch.distributed import ProcessGroup
 
 from bitpress._core.checks import Device, usable_device
 from bitpress._core.graphs import outside_graphs
+from bitpress._core.memory import CPU
 from bitpress.transfer.lanes import Lane, Run, Work, find_lane
-from bitpress.transfer.links import MOST_TAG, Link
+from bitpress.transfer.links import MOST_TAG, Link, Start
 from bitpress.transfer.messages import Payload, Reader, Writer
 
 Group = ProcessGroup | None
@@ -23,7 +24,7 @@ def _sender(group: Group, x: Any, level: str) -> tuple[Link, Writer]:
 
 def _receiver(group: Group, out: Payload | None, device: Device | None) -> tuple[Link, Reader]:
     wanted = None if device is None else usable_device(device)
-    reader = Reader(out, wanted or torch.device("cpu"))
+    reader = Reader(out, wanted or CPU)
     if wanted and reader.device != wanted:
         raise ValueError(f"out is on {reader.device}, but device is {wanted}")
     link = Link(group, reader.device)
@@ -43,6 +44,11 @@ def _between_two(
     # NCCL has one order for a pair, and no tags.
     lane = find_lane(link.group, (peer, sends, tag) if link.device.type == "cpu" else peer)
     return lane, partial(link.exchange, link.between_two(peer, tag), *ends), {link.device, end.device}
+
+
+def _run_collective(link: Link, start: Start, writer: Writer | None, readers: dict[int, Reader]) -> None:
+    devices = {end.device for end in (link, writer, *readers.values()) if end is not None}
+    find_lane(link.group, None).run(partial(link.exchange, start, writer, readers), devices)
 
 
 def _result(reader: Reader) -> Any:
@@ -96,12 +102,10 @@ def broadcast(
     link.check_rank(src, "src", may_be_own=True)
     if link.rank == src:
         link, writer = _sender(group, x, level)
-        run = partial(link.exchange, link.from_one(src), writer, {})
-        find_lane(link.group, None).run(run, {link.device, writer.device})
+        _run_collective(link, link.from_one(src), writer, {})
         return x
     link, reader = _receiver(group, x, device)
-    run = partial(link.exchange, link.from_one(src), None, {src: reader})
-    find_lane(link.group, None).run(run, {link.device, reader.device})
+    _run_collective(link, link.from_one(src), None, {src: reader})
     return _result(reader)
 
 
@@ -113,6 +117,5 @@ def all_gather(
     link, writer = _sender(group, x, level)
     target = writer.device if device is None else usable_device(device)
     readers = {rank: Reader(None, target) for rank in link.ranks}
-    run = partial(link.exchange, link.among_all, writer, readers)
-    find_lane(link.group, None).run(run, {link.device, writer.device, target})
+    _run_collective(link, link.among_all, writer, readers)
     return [_result(reader) for reader in readers.values()]

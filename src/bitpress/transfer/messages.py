@@ -10,7 +10,7 @@ import torch
 
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.graphs import refuse_capture
-from bitpress._core.memory import copy_bytes, empty
+from bitpress._core.memory import CPU, copy_bytes, empty
 from bitpress._core.units import KIB, MIB
 from bitpress.lossless import backends
 from bitpress.lossless.buffers import check_holds, read_sizes
@@ -99,7 +99,7 @@ class Writer:
         is_list, named = _listed(payload, "x")
         checked = [readable(x, name) for x, name in named]
         self.tensors = [x.detach() if isinstance(x, torch.Tensor) else x for x in checked]
-        self.device = _one_device(self.tensors, "x", torch.device("cpu"))
+        self.device = _one_device(self.tensors, "x", CPU)
         shapes = [(x.dtype, x.shape) for x in self.tensors]
         least, most = CHUNKS[self.device.type]
         chunk = min(max(sum(x.nbytes for x in self.tensors) // _SHARES, least), most)
