@@ -145,6 +145,7 @@ def test_any_steps_leave_what_a_dynamic_cache_has(steps, options, channels):
 
 @pytest.mark.usefixtures("short_segments")
 @pytest.mark.parametrize(("channels", "parts"), [(16, 2), (16, 1), (7, 2)])
+@torch.inference_mode()
 def test_the_kernel_decodes_all_segments(triton_device, channels, parts):
     keys = states(2, 170, triton_device, channels)[0]
     both = [keys, -keys.contiguous()][:parts]
@@ -154,7 +155,7 @@ def test_the_kernel_decodes_all_segments(triton_device, channels, parts):
         for got, x in zip(held.extend(*(x[:, :, start:stop] for x in both)), both, strict=True):
             assert_same(got, x[:, :, :stop])
         if not start:
-            held.seal()
+            history.seal([held], "fast")
     assert_same(held.whole()[-1], both[-1])
 
 
@@ -172,6 +173,16 @@ def test_each_token_is_encoded_once_and_the_cache_is_small(monkeypatch, place):
         cache.crop(-3)
         cache.reorder_cache(torch.tensor([1, 0]))
     assert sum(map(len, encoded)) == 2 * (8960 + 2 * 256)
+
+
+def test_the_layers_of_a_step_are_encoded_together(monkeypatch, place):
+    calls, cache = [], filled(CompressedCache(CONFIGS["full"]), 255, place)
+    monkeypatch.setattr(
+        history, "compress_batch", lambda xs, level: (calls.append(len(xs)), bp.compress_batch(xs, level))[1]
+    )
+    for _ in range(40):
+        filled(cache, 1, place)
+    assert calls == [8]  # two layers, two sequences, keys and values
 
 
 def wrong_steps(make):

@@ -8,6 +8,7 @@ import ctypes
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 CPU = torch.device("cpu")
 
+_quick: Any = torch._C._dynamo.guards  # what the code that `torch.compile` writes allocates with
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -46,9 +48,15 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     if device.type != "cuda":
         return plain
     strides, index = torch.empty(shape, device="meta").stride(), device.index
-    quick = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    current = torch._C._cuda_getDevice
+    quick, current = _quick._empty_strided_cuda, torch._C._cuda_getDevice
     return lambda: quick(shape, strides, dtype) if index == current() else plain()
+
+
+def splitter(shape: tuple[int, ...], parts: int) -> Callable[[torch.Tensor], tuple[torch.Tensor, ...]]:
+    """`x.unsafe_chunk(parts)` of a contiguous `x` in one or two parts, without torch's dispatcher."""
+    one, view = torch.empty((shape[0] // parts, *shape[1:]), device="meta"), _quick._reinterpret_tensor
+    size, strides, count = tuple(one.shape), one.stride(), one.numel()
+    return lambda x: (x,) if parts == 1 else (view(x, size, strides, 0), view(x, size, strides, count))
 
 
 def blank_bytes(size: int) -> tuple[bytes, Bytes]:

@@ -15,6 +15,7 @@ from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress.files.reader import open_file
 from bitpress.files.writer import Lazy, save_lazily
 from bitpress.hf.cache_layers import CompressedLayer, CompressedSlidingLayer
+from bitpress.hf.history import seal
 from bitpress.lossless.levels import find_level
 from bitpress.transfer import HostStore, recv, send
 
@@ -63,6 +64,7 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
             raise ValueError(
                 f"only plain keys and values are compressed, and this model's layers are {kinds}"
             )
+        self._level, self._first = level, min(self._own)
         self._next = dict(zip(self._own, [*self._own][1:] + [*self._own][:1], strict=True))
 
     @property
@@ -75,9 +77,8 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *more: Any, **named: Any
     ) -> Any:
         refuse_capture(key_states, "a CompressedCache", "it grows, as a DynamicCache does")
-        if self.store is not None and layer_idx == next(iter(self._own)):
-            for layer in self._own.values():
-                layer.seal()  # what found no room in the last step
+        if layer_idx == self._first:
+            seal([history for layer in self._own.values() for history in layer.histories], self._level)
         states = self.layers[layer_idx].update(key_states, value_states, *more, **named)
         if self.store is not None and layer_idx in self._next:
             self._own[self._next[layer_idx]].prefetch()

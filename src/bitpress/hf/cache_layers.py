@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bitpress.hf.history import GRAIN, LONGEST, History
+from bitpress.hf.history import GRAIN, LONGEST, History, seal
 from bitpress.transfer import HostFullError, HostStore
 
 
@@ -57,19 +57,14 @@ class CompressedLayer(DynamicLayer):  # type: ignore[misc]
             both = self.last(both[0], count), self.last(both[1], count)
             if not self.record_past:
                 self._forget()
-        if keys.is_due or values.is_due:
-            # The cache raises it between steps, when all layers are of one length.
-            with suppress(HostFullError):
-                self.seal()
+        if count >= GRAIN:  # fewer wait for the next step, in which the cache seals all layers together
+            with suppress(HostFullError):  # which the cache raises then, when they are of one length
+                seal(self.histories, self._level)
         return both
 
     def states(self) -> list[torch.Tensor]:
         """Copies of the keys and the values."""
         return [self.last(x, 0) for history in self.histories for x in history.whole()]
-
-    def seal(self) -> None:
-        for history in self.histories:
-            history.seal()
 
     def last(self, states: torch.Tensor, new: int) -> torch.Tensor:
         """Those that `new` tokens at their end attend to."""

@@ -1,19 +1,20 @@
 """The keys and values of one attention layer: compressed segments, and then a plain tail."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from math import gcd
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from bitpress._core import backend
 from bitpress._core.checks import Facts, facts
 from bitpress._core.lazy import load
-from bitpress._core.memory import allocator, empty
-from bitpress.hf.segments import Decoder, Segment
+from bitpress._core.memory import allocator, empty, splitter
+from bitpress.hf.segments import Decoder, Segment, plan_move
+from bitpress.lossless.backends import Move
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.ops import compress_batch
 from bitpress.transfer.arena import Lease
@@ -22,30 +23,36 @@ from bitpress.transfer.offload import HostStore
 GRAIN = 256  # segments have a multiple of so many tokens
 LONGEST = 4096  # which bounds what a crop has to open again
 KEPT = 32  # tokens that stay in the tail, for drafts that may be rejected
+_TOGETHER = 64 << 20  # bytes of tails that are compressed at once
+
+
+class _Step(NamedTuple):
+    new_tail: Callable[[], torch.Tensor]
+    new_result: Callable[[], torch.Tensor]
+    move: Move  # of the segments into the result
+    append: backend.Start  # fills the tail, and the end of the result
+    split: Callable[[torch.Tensor], tuple[torch.Tensor, ...]]  # the result into its parts
 
 
 # All layers of a step ask for the same plan. It is kept, since a model's step is bound by the host.
 @lru_cache(64)
-def _plan_append(
-    old: Facts, first: Facts, second: Facts, parts: int, sealed: int
-) -> tuple[Any, Any, backend.Start] | None:
-    """How to allocate the next tail and the result, and to fill both in one launch, if the kernel can."""
+def _plan_step(old: Facts, first: Facts, second: Facts, parts: int, sealed: int, level: str) -> _Step | None:
+    """None unless the kernel can append the new tokens."""
     _check_continues(old, first, second, parts)
     (device, dtype, (rows, heads, kept, channels), _), given = old, (old, first, second)
     steps = tuple(stride * dtype.itemsize for *_, strides in given for stride in strides[:3])
     tokens, width = kept + first[2][2], channels * dtype.itemsize
     in_units = gcd(width, *steps) % 16 == 0 and all(strides[3] == 1 for *_, strides in given)
-    if not (backend.uses_triton(device) and in_units and tokens * width < 1 << 34):
+    if not (sealed and backend.uses_triton(device) and in_units and tokens * width < 1 << 34):
         return None
     kernels, sizes = load("bitpress.hf.kernels"), (rows // parts, heads, width // 16, kept, tokens, sealed)
     programs = rows * heads * -(-tokens * width // (16 * kernels.RUN.value))
     start = load("bitpress._core.launch").bind(
         device.index, (kernels.APPEND,), (programs,), (sizes, steps), ()
     )
-    tail, out = (
-        allocator((rows, heads, length, channels), dtype, device) for length in (tokens, sealed + tokens)
-    )
-    return tail, out, start
+    shape = rows, heads, sealed + tokens, channels
+    tail, out = allocator((rows, heads, tokens, channels), dtype, device), allocator(shape, dtype, device)
+    return _Step(tail, out, plan_move(level, dtype, shape), start, splitter(shape, parts))
 
 
 def _check_continues(old: Facts, first: Facts, second: Facts, parts: int) -> None:
@@ -93,29 +100,25 @@ class History:
         return self.tail.nbytes + sum({id(s): s.nbytes for row in self._rows for s in row}.values())
 
     @property
-    def is_due(self) -> bool:
-        return self.tail.shape[2] >= GRAIN + KEPT
-
-    @property
     def batch(self) -> int:
         return len(self.tail) // self.parts
 
     def extend(self, *new: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Adds tokens to each part, and returns all of each."""
         old, first, second = self.tail, new[0], new[-1]
-        plan = _plan_append(facts(old), facts(first), facts(second), self.parts, self._sealed)
+        step = _plan_step(facts(old), facts(first), facts(second), self.parts, self._sealed, self._level)
         if (
-            plan
+            step
             and type(first) is type(second) is torch.Tensor
             and not (first.requires_grad or second.requires_grad)
         ):
             given = old.data_ptr(), first.data_ptr(), second.data_ptr()
-            if self._sealed and not (given[0] | given[1] | given[2]) % 16:
-                tail, out = plan[0](), plan[1]()
-                self._prepared().decode(out)
-                plan[2]((*given, tail.data_ptr(), out.data_ptr()))
+            if not (given[0] | given[1] | given[2]) % 16:
+                tail, out = step.new_tail(), step.new_result()
+                (self._decoder or self._prepared()).decode(out, step.move)
+                step.append((*given, tail.data_ptr(), out.data_ptr()))
                 self.tail = tail
-                return out.chunk(self.parts)  # type: ignore[no-any-return]
+                return step.split(out)
         rows, heads, kept, channels = old.shape
         tail = old.new_empty((rows, heads, kept + first.shape[2], channels))
         tail[:, :, :kept] = old
@@ -131,17 +134,17 @@ class History:
         if self._sealed and self._store is not None:
             self._prepared().prefetch(self._store._side(self.tail.device, True, 0))
 
-    def seal(self) -> None:
-        """Compresses the older tokens of a long tail. If that fails, nothing has changed."""
-        tail = self.tail
-        count = (tail.shape[2] - KEPT) // GRAIN * GRAIN
-        if self.is_due and tail.numel():
-            parts = [
-                part.transpose(0, 1) for row in tail[:, :, :count] for part in row.split(self._longest, 1)
-            ]
-            new, each = [self._keep(c) for c in compress_batch(parts, self._level)], len(parts) // len(tail)
-            self._set([row + new[k * each : (k + 1) * each] for k, row in enumerate(self._rows)])
-            self.tail = tail[:, :, count:].clone()
+    def _due(self) -> list[torch.Tensor]:
+        """The segments that the older tokens of a long tail will make, row by row."""
+        count = (self.tail.shape[2] - KEPT) // GRAIN * GRAIN
+        tokens = self.tail.narrow(2, 0, count).transpose(1, 2)
+        return [part for row in tokens.unbind() for part in row.split(self._longest)]
+
+    def _seal(self, compressed: Sequence[Compressed]) -> None:
+        """If the store is full, nothing has changed."""
+        new, each, before = [*map(self._keep, compressed)], len(compressed) // len(self.tail), self._sealed
+        self._set([row + new[k * each : (k + 1) * each] for k, row in enumerate(self._rows)])
+        self.tail = self.tail[:, :, self._sealed - before :].clone()
 
     def keep_last(self, count: int) -> None:
         """Drops earlier tokens, as far as that needs no segment to be opened."""
@@ -200,3 +203,14 @@ class History:
         self._prepared().decode(out)
         out.narrow(2, self._sealed, count).copy_(tail)
         return out
+
+
+def seal(histories: Iterable[History], level: str) -> None:
+    """Compresses the older tokens of long tails. Small ones share a launch, and its wait for the GPU."""
+    due = [history for history in histories if history.tail.shape[2] >= GRAIN + KEPT and history.tail.numel()]
+    each = max(_TOGETHER // max((history.tail.nbytes for history in due), default=1), 1)
+    for first in range(0, len(due), each):
+        parts = {history: history._due() for history in due[first : first + each]}
+        compressed = iter(compress_batch([*chain(*parts.values())], level))
+        for history, own in parts.items():
+            history._seal([*islice(compressed, len(own))])

@@ -15,6 +15,7 @@ from bitpress._core.memory import empty
 from bitpress.lossless import backends
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.jobs import Job, plan_strided
+from bitpress.lossless.stream import MOVED
 from bitpress.transfer.arena import Lease, Reading, rounded
 from bitpress.transfer.offload import on_stream
 
@@ -27,13 +28,11 @@ class Segment:
 
 
 @lru_cache(64)
-def _plan_output(
-    level: str, dtype: torch.dtype, shape: torch.Size
-) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+def plan_move(level: str, dtype: torch.dtype, shape: tuple[int, ...]) -> backends.Move:
     _, heads, tokens, channels = shape
     plan = plan_strided(level, dtype, (2, heads, channels), (channels, tokens * channels, 1))
     row_step = heads * tokens * channels * dtype.itemsize
-    return row_step, plan.walk.steps, plan.variants[not row_step % plan.alignment]
+    return backends.Move(row_step, plan.walk.steps, (*plan.variants[not row_step % plan.alignment], MOVED))
 
 
 class Decoder:
@@ -77,7 +76,7 @@ class Decoder:
                 self._reading.copy_to(staged)
             self._staged.append((staged, side, None if side is None else side.record_event()))
 
-    def decode(self, out: torch.Tensor) -> None:
+    def decode(self, out: torch.Tensor, move: backends.Move | None = None) -> None:
         streams = 0
         if self._reading.size:
             self.prefetch(None)
@@ -85,5 +84,6 @@ class Decoder:
             if arrived is not None:
                 torch.cuda.current_stream(self._device).wait_event(arrived)
             streams = staged.data_ptr()
-        row_step, walk, variant = _plan_output(self._level, out.dtype, out.shape)
-        self._table.decode_moved(backends.Move(out.data_ptr(), row_step, streams, walk, variant))
+        self._table.decode_moved(
+            move or plan_move(self._level, out.dtype, out.shape), out.data_ptr(), streams
+        )

@@ -16,7 +16,7 @@ from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress.lossless.jobs import Job
-from bitpress.lossless.stream import MOVED, RUNS, SINGLE, STREAM, TABLE, VALUES, WORKSPACE
+from bitpress.lossless.stream import RUNS, SINGLE, STREAM, TABLE, VALUES, WORKSPACE
 
 _launcher = partial(load, "bitpress._core.launch")
 
@@ -25,14 +25,12 @@ class Move(NamedTuple):
     """Lets a table of contiguous jobs decode into new memory each time, by one walk for all.
 
     A job's values go to `values + its VALUES + its WORKSPACE * row_step`, and `streams` is added to its
-    stream's addresses.
+    stream's addresses. Each call gives `values` and `streams`.
     """
 
-    values: int
     row_step: int
-    streams: int
     walk: tuple[int, ...]
-    variant: tuple[int, ...]
+    constants: tuple[int, ...]  # a variant, and then MOVED
 
 
 class Table:
@@ -59,10 +57,10 @@ class CpuTable(Table):
                 raise CorruptDataError(f"the buffer does not hold {self._describe(job)}")
         self._decode(self.rows)
 
-    def decode_moved(self, move: Move) -> None:
+    def decode_moved(self, move: Move, values: int, streams: int) -> None:
         rows = np.hstack([self.rows[:, :-1], np.tile(move.walk, (len(self.rows), 1))])
-        rows[:, VALUES] += move.values + rows[:, WORKSPACE] * move.row_step
-        rows[:, [STREAM, RUNS]] += move.streams
+        rows[:, VALUES] += values + rows[:, WORKSPACE] * move.row_step
+        rows[:, [STREAM, RUNS]] += streams
         self._decode(rows)
 
     def _decode(self, rows: NDArray[np.int64]) -> None:
@@ -103,13 +101,11 @@ class GpuTable(Table):
     def decode(self) -> None:
         self._launch(self.level.gpu.DECODE, self.steps[-1:])
 
-    def decode_moved(self, move: Move) -> None:
+    def decode_moved(self, move: Move, values: int, streams: int) -> None:
         """On the stream on which the table was made."""
         programs, (addresses, _) = self.steps[-1]
-        arguments = addresses + move[:3], move.walk
-        _launcher().launch(
-            self.device.index, self.level.gpu.DECODE, [programs], arguments, (*move.variant, MOVED)
-        )
+        arguments = (*addresses, values, move.row_step, streams), move.walk
+        _launcher().launch(self.device.index, self.level.gpu.DECODE, (programs,), arguments, move.constants)
 
     def _launch(self, kernels: Sequence[Any], steps: Sequence[tuple[int, Any]]) -> None:
         for kernel, (programs, arguments) in zip(kernels, steps, strict=True):

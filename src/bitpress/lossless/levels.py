@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 from bitpress._core.lazy import load
@@ -16,11 +17,11 @@ class Level:
     number: int  # stands for the level in serialised bytes
     plan: Callable[[str, int, tuple[int, ...]], Layout]
 
-    @property
+    @cached_property
     def gpu(self) -> ModuleType:
         return load(f"bitpress.lossless.{self.name}.kernels")
 
-    @property
+    @cached_property
     def cpu(self) -> ModuleType:
         return load(f"bitpress.lossless.{self.name}.cpu")
 
