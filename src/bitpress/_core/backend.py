@@ -1,12 +1,9 @@
 """Which kernels serve a device: Triton's on a GPU, Numba's on the CPU."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-
-Start = Callable[[tuple[int, ...]], None]  # a prepared launch, which takes its tensors' addresses
 
 
 def uses_triton(device: torch.device) -> bool:

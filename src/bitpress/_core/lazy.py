@@ -19,7 +19,12 @@ _held: list[Any] = []
 @cache
 def load(module: str) -> ModuleType:
     with _importing:
-        return import_module(module)
+        try:
+            return import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != "triton":
+                raise
+            raise ImportError("bitpress needs Triton for tensors on a GPU: pip install triton") from error
 
 
 def _before_fork() -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.checks import Facts, facts
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator, empty, splitter
@@ -30,7 +30,7 @@ class _Step(NamedTuple):
     new_tail: Callable[[], torch.Tensor]
     new_result: Callable[[], torch.Tensor]
     move: Move  # of the segments into the result
-    append: backend.Start  # fills the tail, and the end of the result
+    append: launch.Start  # fills the tail, and the end of the result
     split: Callable[[torch.Tensor], tuple[torch.Tensor, ...]]  # the result into its parts
 
 
@@ -47,9 +47,7 @@ def _plan_step(old: Facts, first: Facts, second: Facts, parts: int, sealed: int,
         return None
     kernels, sizes = load("bitpress.hf.kernels"), (rows // parts, heads, width // 16, kept, tokens, sealed)
     programs = rows * heads * -(-tokens * width // (16 * kernels.RUN.value))
-    start = load("bitpress._core.launch").bind(
-        device.index, (kernels.APPEND,), (programs,), (sizes, steps), ()
-    )
+    start = launch.bind(device.index, (kernels.APPEND,), (programs,), (sizes, steps), ())
     shape = rows, heads, sealed + tokens, channels
     tail, out = allocator((rows, heads, tokens, channels), dtype, device), allocator(shape, dtype, device)
     return _Step(tail, out, plan_move(level, dtype, shape), start, splitter(shape, parts))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from bitpress._core.access import load_words, store_words
 from bitpress._core.device import Words
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 
 RUN = tl.constexpr(256)  # units of 16 bytes that a program copies
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from bitpress._core.backend import Start
+from bitpress._core import launch
 from bitpress._core.checks import FLOATS, Facts, check_output, resolved
 from bitpress._core.lazy import load
 
@@ -102,10 +102,9 @@ def check_sequences(sequences: Facts | None, device: torch.device, tokens: int, 
 
 def bind(
     device: torch.device, kernel: str, programs: int, rest: Sequence[Sequence[int]], constants: Sequence[int]
-) -> Start:
+) -> launch.Start:
     """`kernel` is named as in "scatter.SCATTER"."""
     module, name = kernel.split(".")
     kernels = (getattr(load(f"bitpress.kv.kernels.{module}"), name),)
     fixed = tuple(tuple(map(int, some)) for some in rest), tuple(map(int, constants))
-    start: Start = load("bitpress._core.launch").bind(device.index, kernels, (programs,), *fixed)
-    return start
+    return launch.bind(device.index, kernels, (programs,), *fixed)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.launch import Start
 from bitpress._core.memory import allocator
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
 from bitpress.kv.cache import PagedCache, check_cache

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from bitpress._core import backend
-from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.launch import Start
 from bitpress.kv.arguments import (
     ANY,
     FP32,

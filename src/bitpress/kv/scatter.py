@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.launch import Start
 from bitpress.kv import job
 from bitpress.kv.arguments import (
     ANY,

@@ -5,9 +5,9 @@ from functools import lru_cache
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, Facts, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.launch import Start
 from bitpress.kv import job
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
 from bitpress.kv.cache import PagedCache, check_cache

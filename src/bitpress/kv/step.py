@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from bitpress._core import backend, kinds
-from bitpress._core.backend import Start
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import register
+from bitpress._core.launch import Start
 from bitpress.kv import job
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_device, dense, expect, in_rows
 from bitpress.kv.geometry import Geometry, measure

@@ -11,14 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.errors import CorruptDataError
-from bitpress._core.lazy import load
 from bitpress._core.threads import spread
 from bitpress.lossless.jobs import Job
 from bitpress.lossless.stream import RUNS, SINGLE, STREAM, TABLE, VALUES, WORKSPACE
-
-_launcher = partial(load, "bitpress._core.launch")
 
 
 class Move(NamedTuple):
@@ -105,11 +102,11 @@ class GpuTable(Table):
         """On the stream on which the table was made."""
         programs, (addresses, _) = self.steps[-1]
         arguments = (*addresses, values, move.row_step, streams), move.walk
-        _launcher().launch(self.device.index, self.level.gpu.DECODE, (programs,), arguments, move.constants)
+        launch.launch(self.device.index, self.level.gpu.DECODE, (programs,), arguments, move.constants)
 
     def _launch(self, kernels: Sequence[Any], steps: Sequence[tuple[int, Any]]) -> None:
         for kernel, (programs, arguments) in zip(kernels, steps, strict=True):
-            _launcher().launch(self.device.index, [kernel], [programs], arguments, (*self.variant, TABLE))
+            launch.launch(self.device.index, [kernel], [programs], arguments, (*self.variant, TABLE))
         if self.memory.is_cuda:
             self.memory.record_stream(torch.cuda.current_stream(self.device))
 
@@ -150,6 +147,4 @@ def decode_all(jobs: Sequence[Job]) -> None:
 
 def _single_launch(job: Job, kernels: Sequence[Any], grids: Sequence[int]) -> Callable[[], None]:
     plan, fields, variant, device, _ = job
-    return partial(
-        _launcher().launch, device.index, kernels, grids, (fields, plan.walk.steps), (*variant, SINGLE)
-    )
+    return partial(launch.launch, device.index, kernels, grids, (fields, plan.walk.steps), (*variant, SINGLE))

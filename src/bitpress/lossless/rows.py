@@ -8,9 +8,8 @@ from math import gcd
 import numpy as np
 import torch
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.errors import CorruptDataError
-from bitpress._core.lazy import load
 from bitpress._core.memory import empty
 from bitpress.lossless.compressed import Compressed
 from bitpress.lossless.fast.layout import BLOCK, GRANULE
@@ -65,5 +64,4 @@ def _launch(matrix: Compressed, scratch: torch.Tensor, index: int, columns: int)
     (job, constants), span = whole_job(matrix, scratch.data_ptr()), scratch.shape[1] // BLOCK
     programs = span + (matrix.shape.numel() % GRANULE > 0)  # the remainder has its own
     kernels, arguments = (find_level("fast").gpu.ROWS,), (job, (index, columns, span, programs))
-    launch = load("bitpress._core.launch").launch
-    launch(matrix.device.index, kernels, (len(scratch) * programs,), arguments, constants)
+    launch.launch(matrix.device.index, kernels, (len(scratch) * programs,), arguments, constants)

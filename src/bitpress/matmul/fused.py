@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
 from bitpress.lossless.rows import decompress_last
@@ -26,11 +26,11 @@ def _prepare(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[plan.Launch, Any, Callable[[], torch.Tensor]] | None:
-    launch = choose(*weight, dtype, shape[:-1].numel(), backend.hardware(device))
-    if launch is None:
+    chosen = choose(*weight, dtype, shape[:-1].numel(), backend.hardware(device))
+    if chosen is None:
         return None
-    kernel = load(f"bitpress.matmul.kernels.{launch.kernel}").KERNEL
-    return launch, kernel, allocator((*shape[:-1], launch.sizes[4]), dtype, device)
+    kernel = load(f"bitpress.matmul.kernels.{chosen.kernel}").KERNEL
+    return chosen, kernel, allocator((*shape[:-1], chosen.sizes[4]), dtype, device)
 
 
 def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor | None:
@@ -46,22 +46,20 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
     device = x.device
     if (prepared := _prepare(*found, x.shape, x.dtype, device)) is None:
         return None
-    launch, kernel, allocate = prepared
+    chosen, kernel, allocate = prepared
     if isinstance(weight, QuantizedTensor) and weight.column_scales is not None:
         x = (x * weight.column_scales).to(x.dtype)
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-    out, scratch = allocate(), None if x.is_cuda else torch.empty(launch.room, dtype=torch.uint8)
+    out, scratch = allocate(), None if x.is_cuda else torch.empty(chosen.room, dtype=torch.uint8)
     first = (
         x.data_ptr(),
         out.data_ptr(),
         *(0 if part is None else part.data_ptr() for part in (bias, scratch)),
     )
-    arguments = first, launch.sizes, addresses + launch.numbers
-    load("bitpress._core.launch").launch(
-        device.index, (kernel,), (launch.programs,), arguments, launch.constants
-    )
-    if (done := launch.sizes[2]) < launch.sizes[4] and not isinstance(weight, QuantizedTensor):
+    arguments = first, chosen.sizes, addresses + chosen.numbers
+    launch.launch(device.index, (kernel,), (chosen.programs,), arguments, chosen.constants)
+    if (done := chosen.sizes[2]) < chosen.sizes[4] and not isinstance(weight, QuantizedTensor):
         # The kernel leaves the rows that reach into a last, short block.
         out[..., done:] = functional.linear(
             x, decompress_last(weight, done), None if bias is None else bias[done:]

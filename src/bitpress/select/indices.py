@@ -10,6 +10,7 @@ import torch
 from bitpress._core import backend
 from bitpress._core.checks import Facts, checked_facts, float_kind
 from bitpress._core.graphs import is_observed, register
+from bitpress._core.launch import Start
 from bitpress._core.memory import allocator
 from bitpress.select import job, launch, reference
 
@@ -21,7 +22,7 @@ class _Call(NamedTuple):
     rows: int
     copies_scores: bool  # whose rows must first be laid out one after another
     copies_table: bool
-    start: backend.Start | None
+    start: Start | None
 
 
 def topk_indices(

@@ -10,7 +10,8 @@ import triton.language as tl
 from bitpress._core import shared
 from bitpress._core.access import load, load_64, store
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
-from bitpress._core.launch import Constants, Kernel
+from bitpress._core.kernel import Kernel
+from bitpress._core.launch import Constants
 from bitpress._core.warp import running_sum, shuffle
 from bitpress.select import exact, job
 from bitpress.select.order import (

@@ -4,8 +4,7 @@ from math import prod
 
 import torch
 
-from bitpress._core import backend
-from bitpress._core.backend import Start
+from bitpress._core import backend, launch
 from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
@@ -33,7 +32,7 @@ def prepare(
     inner: int = 1,
     length_bytes: int = 0,
     pages: tuple[int, int, int] = (0, 0, 0),
-) -> Start | None:
+) -> launch.Start | None:
     """Takes `job.Addresses`, with 0 for the scratch. None for sizes that are not served.
 
     `pages`: an entry's bytes, a page's size, a row's step.
@@ -65,14 +64,14 @@ def prepare(
     sizes = tuple(
         job.Sizes(rows, columns, row_step, k, inner, *pages[1:], splits, index_bits, lists_at, rooms_at)
     )
-    launch: Start = load("bitpress._core.launch").bind(device.index, kernels, grids, (sizes,), constants)
+    bound = launch.bind(device.index, kernels, grids, (sizes,), constants)
     if not scratch_bytes:
-        return launch
+        return bound
     new_scratch = allocator((scratch_bytes,), torch.uint8, device)
 
     def start(addresses: tuple[int, ...]) -> None:
         # Each call has scratch of its own, which needs no clearing, so streams cannot disturb each other.
         scratch = new_scratch()
-        launch((*addresses[:-1], scratch.data_ptr()))
+        bound((*addresses[:-1], scratch.data_ptr()))
 
     return start

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from bitpress._core import backend
 from bitpress._core.checks import FLOATS
 from bitpress._core.graphs import is_observed, register
+from bitpress._core.launch import Start
 from bitpress._core.memory import allocator
 from bitpress.select import job, launch, plan
 
@@ -20,7 +21,7 @@ class _Call(NamedTuple):
     new_values: Callable[[], torch.Tensor]
     new_indices: Callable[[], torch.Tensor]
     copies: bool  # the rows must first be laid out one after another
-    start: backend.Start
+    start: Start
 
 
 def topk(

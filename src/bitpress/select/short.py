@@ -5,7 +5,7 @@ import triton.language as tl
 
 from bitpress._core import kinds
 from bitpress._core.device import Words, wait_for_previous
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.warp import least_among, shuffle
 from bitpress.select import job
 from bitpress.select.order import find_row, key_of, load_score, order_of, store_results

@@ -9,7 +9,7 @@ from bitpress._core.access import load_words, store_words
 from bitpress._core.device import Words, pointer
 from bitpress._core.elements import as_float
 from bitpress._core.floats import load_floats, store_floats, stored_type
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def _plan_convolution(
     stride: tuple[int, ...],
     dilation: tuple[int, ...],
     groups: int,
-) -> backend.Start:
+) -> launch.Start:
     device, dtype, _, strides = x
     inputs, outputs, taps = weight[1], out[1] // groups, (1, 1, *weight[2:])[-3:]
     depthwise, pixels = inputs == outputs == 1, out.numel() // out[1]
@@ -80,7 +80,7 @@ def convolve(
 
 
 @lru_cache(4096)
-def _plan_turn(last: Facts, others: tuple[int, ...], to_last: bool) -> backend.Start:
+def _plan_turn(last: Facts, others: tuple[int, ...], to_last: bool) -> launch.Start:
     device, dtype, shape, strides = last
     pixels, channels = shape.numel() // shape[1], shape[1]
     sizes = pixels, *(1, 1, *shape[2:])[-3:], channels, others[1]
@@ -96,7 +96,7 @@ def turn(last: torch.Tensor, other: torch.Tensor, to_last: bool) -> None:
 
 
 @lru_cache(4096)
-def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...]], ...]) -> backend.Start:
+def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...]], ...]) -> launch.Start:
     device, dtype, shape, strides = band
     numbers, more = list[int](), 5 - len(shape)
     for offset, size, steps in boxes:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
 from bitpress._core.units import MIB
@@ -43,7 +43,7 @@ def _add_checksum(frame: torch.Tensor, sign: int) -> None:
     if backend.uses_triton(frame.device):
         kernels, job = load("bitpress.transfer.kernels"), (frame.data_ptr(), len(frame), sign)
         programs = -(-len(frame) // kernels.STEP.value)
-        load("bitpress._core.launch").launch(frame.device.index, (kernels.CHECKSUM,), (programs,), (job,), ())
+        launch.launch(frame.device.index, (kernels.CHECKSUM,), (programs,), (job,), ())
     else:
         words = frame.numpy().view("<u8")
         words[0] = (int(words[0]) + sign * xxhash.xxh3_64_intdigest(words[1:].data)) % (1 << 64)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from bitpress._core.access import load_words, store_words
 from bitpress._core.device import Words, pointer
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 
 LANES, UNITS = tl.constexpr(256), tl.constexpr(8)  # UNITS are 16 bytes that a lane has in flight
 STEP = tl.constexpr(16 * LANES.value * UNITS.value)

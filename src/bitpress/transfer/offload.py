@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from bitpress._core import backend
+from bitpress._core import backend, launch
 from bitpress._core.checks import Device, usable_device
 from bitpress._core.graphs import outside_graphs, refuse_capture
 from bitpress._core.lazy import load
@@ -92,7 +92,7 @@ def _ship(staged: torch.Tensor, guess: int, lease: Lease) -> None:
         if sure < len(memory) and backend.uses_triton(staged.device):
             job = staged.data_ptr(), memory.data_ptr() + sure, offset + sure, offset + len(memory)
             kernel = load("bitpress.transfer.kernels").SHIP
-            load("bitpress._core.launch").launch(staged.device.index, (kernel,), (_SHIPPERS,), (job,), ())
+            launch.launch(staged.device.index, (kernel,), (_SHIPPERS,), (job,), ())
 
 
 def _learn(shares: dict[torch.dtype, float], dtype: torch.dtype, most: int, size: int) -> None:

@@ -12,7 +12,7 @@ from bitpress._core.access import load, prefetch
 from bitpress._core.device import Words, opaque, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, as_float
 from bitpress._core.floats import operand_kind
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.numbers import load_number, store_values
 from bitpress.kv.kernels import tiles
 from bitpress.kv.kernels.pages import data_bytes, find_entry, find_sequence, open_cache

@@ -13,7 +13,8 @@ from bitpress._core import kinds
 from bitpress._core.access import load_over, store_words
 from bitpress._core.device import Words, let_next_start, pointer, wait_for_previous
 from bitpress._core.elements import as_bits, pack, unpack
-from bitpress._core.launch import Constants, Kernel
+from bitpress._core.kernel import Kernel
+from bitpress._core.launch import Constants
 from bitpress._core.numbers import store_values
 from bitpress.kv import job
 from bitpress.kv.kernels import pooling

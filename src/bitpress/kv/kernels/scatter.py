@@ -7,7 +7,7 @@ from bitpress._core import kinds
 from bitpress._core.access import load
 from bitpress._core.device import Words, let_next_start, wait_for_previous
 from bitpress._core.elements import as_float
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.numbers import store_values
 from bitpress._core.warp import sum_among
 from bitpress.kv.kernels import entries

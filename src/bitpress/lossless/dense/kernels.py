@@ -1,6 +1,6 @@
 """The dense level's Triton kernels and their sizes, tuned on an H100. The constants are the fast level's."""
 
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress.lossless.dense import layout
 from bitpress.lossless.dense.blocks import most_bands
 from bitpress.lossless.dense.decoder import decode_kernel

@@ -17,7 +17,7 @@ from bitpress._core.device import (
     transpose,
     wait_for_previous,
 )
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress.lossless.device_jobs import (
     COUNT,
     FIXED,

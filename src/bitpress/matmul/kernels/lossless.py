@@ -13,7 +13,7 @@ import triton.language as tl
 from bitpress._core import kinds, pairs, shared, warp
 from bitpress._core.access import load, load_64, load_words, store
 from bitpress._core.device import Words, invert, let_next_start, popcount, wait_for_previous
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress.lossless.fast import fields, layout
 from bitpress.matmul import job
 from bitpress.matmul.kernels import sums

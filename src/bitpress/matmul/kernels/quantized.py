@@ -12,7 +12,7 @@ import triton.language as tl
 from bitpress._core import kinds, pairs, shared
 from bitpress._core.access import prefetch
 from bitpress._core.device import Words, let_next_start, wait_for_previous
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress.matmul import job
 from bitpress.matmul.kernels import stages, sums
 from bitpress.matmul.kernels.codes import decode_octet, lift, load_codes, load_scales

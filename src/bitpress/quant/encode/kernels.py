@@ -11,7 +11,7 @@ from bitpress._core import kinds
 from bitpress._core.access import load, store
 from bitpress._core.device import Words, pointer
 from bitpress._core.elements import as_bits, as_float, divide_all, from_float, pack, to_float, unpack
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.numbers import load_run, store_values
 from bitpress._core.warp import most_among
 from bitpress.quant import tiles

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from bitpress._core import backend, kinds
+from bitpress._core import backend, kinds, launch
 from bitpress._core.checks import float_kind, resolved
 from bitpress._core.flag import Flag
 from bitpress._core.graphs import outside_graphs, refuse_capture
@@ -135,7 +135,7 @@ def _largest(name: str, dtype: torch.dtype) -> int:
 
 
 def _on_gpu(plan: Plan, at: Addresses, device: torch.device) -> None:
-    kernels, launch = load("bitpress.quant.encode.kernels"), load("bitpress._core.launch").launch
+    kernels = load("bitpress.quant.encode.kernels")
     if at.peaks:
         count = plan.sizes.rows * plan.sizes.columns
         each, kind = (
@@ -143,10 +143,12 @@ def _on_gpu(plan: Plan, at: Addresses, device: torch.device) -> None:
             (plan.variant.source, not (at.weights % 16 or count % UNIT)),
         )
         arguments = (at.weights, at.peaks), (count, each)
-        launch(device.index, (kernels.PEAK,), (plan.matrices * each,), arguments, kind)
+        launch.launch(device.index, (kernels.PEAK,), (plan.matrices * each,), arguments, kind)
     constants = (*plan.variant, *plan.tile, not (at.weights % 16 or plan.sizes.columns % UNIT))
     programs = plan.matrices * plan.grid[0] * plan.grid[1]
-    launch(device.index, (kernels.ENCODE,), (programs,), (tuple(at), plan.tiled_sizes, plan.grid), constants)
+    launch.launch(
+        device.index, (kernels.ENCODE,), (programs,), (tuple(at), plan.tiled_sizes, plan.grid), constants
+    )
 
 
 def _on_cpu(plan: Plan, at: Addresses, owners: object) -> None:

@@ -13,7 +13,7 @@ from bitpress._core import kinds, shared
 from bitpress._core.access import load
 from bitpress._core.device import Words, wait_for_previous
 from bitpress._core.elements import rounded, to_float
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.numbers import load_number, load_run, store_values
 from bitpress.quant import tiles
 from bitpress.quant.device_scales import block_of, read_global_scale, scale_column, scale_row

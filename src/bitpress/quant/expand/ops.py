@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from bitpress._core import backend, kinds
+from bitpress._core import backend, kinds, launch
 from bitpress._core.checks import FLOATS
 from bitpress._core.lazy import load
 from bitpress._core.threads import spread
@@ -102,7 +102,7 @@ def run(plan: Plan, device: torch.device, addresses: tuple[int, ...], owners: ob
             plan.unaligned if (addresses[0] | addresses[1] | addresses[4]) % 16 else plan.aligned
         )
         kernel, arguments = load("bitpress.quant.expand.kernels").EXPAND, (addresses, tuple(plan.sizes), grid)
-        load("bitpress._core.launch").launch(device.index, (kernel,), programs, arguments, constants)
+        launch.launch(device.index, (kernel,), programs, arguments, constants)
     else:
         cpu = load("bitpress.quant.expand.cpu")
         work = partial(cpu.expand, Addresses(*addresses), plan.sizes, plan.variant)

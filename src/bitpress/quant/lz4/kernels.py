@@ -11,7 +11,7 @@ import triton.language as tl
 from bitpress._core import kinds, shared
 from bitpress._core.device import Words, funnel_right, pointer
 from bitpress._core.elements import unpack
-from bitpress._core.launch import Kernel
+from bitpress._core.kernel import Kernel
 from bitpress._core.numbers import load_number, store_values
 from bitpress._core.warp import synchronise
 from bitpress.quant.lz4 import job

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from bitpress._core import backend, kinds
+from bitpress._core import backend, kinds, launch
 from bitpress._core.checks import FLOATS, Device, usable_device
 from bitpress._core.graphs import needs_operator, outside_graphs, refuse_capture, register
 from bitpress._core.lazy import load
@@ -142,7 +142,7 @@ def _launch(out: torch.Tensor, blocks: int, largest: int, at: Addresses, variant
     window = next((window for window in _WINDOWS if largest <= window), 0)
     constants = (*variant, 1 if at.out % 16 or variant.group % unit else unit, window)
     kernel = load("bitpress.quant.lz4.kernels").LZ4
-    load("bitpress._core.launch").launch(out.device.index, (kernel,), (blocks,), (tuple(at),), constants)
+    launch.launch(out.device.index, (kernel,), (blocks,), (tuple(at),), constants)
 
 
 def _upload_and_expand(source: Blocks, scaling: Scaling, out: torch.Tensor) -> None:
