@@ -82,6 +82,9 @@ class Case:
 
     def pool_and_scatter(self):
         self.pool()
+        self.scatter()
+
+    def scatter(self):
         kv.compressor_postprocess_scatter(
             *(self.output, None, self.weights[1], 1e-6, self.weights[2], self.positions, self.width - 64, 64),
             *(self.cache.data, self.num_outputs, self.cu_kv_comp, self.entries_before, self.table, self.mask),

@@ -44,6 +44,21 @@ def until_both_are_done(call, rounds=3):
     return statistics.median(times[1:]), result
 
 
+def send_a_cache(rank, x):
+    """Of one layer, whose keys and values are the halves of `x`."""
+    from transformers import GPT2Config
+
+    config = GPT2Config(n_layer=1)
+    cache = bp.hf.CompressedCache(config)
+    cache.update(*x.view(2, 1, 1, -1, 64), 0)
+
+    def call(level):
+        got = cache.recv(0, config, x.device) if rank else cache.send(1, level=level) or cache
+        return torch.cat(got.layers[0].states())
+
+    return call
+
+
 def calls(operation, rank, x):
     """torch's, and ours for a level. gloo takes a GPU's tensors through pinned memory."""
     out, staged = torch.empty_like(x), x.is_cuda and dist.get_backend() == "gloo"
@@ -59,8 +74,16 @@ def calls(operation, rank, x):
     def send(level):
         return bp.transfer.recv(0, out=out) if rank else bp.transfer.send(x, 1, level=level) or x
 
+    def isend(level):
+        work = bp.transfer.irecv(0, out=out) if rank else bp.transfer.isend(x, 1, level=level)
+        work.wait()
+        return out if rank else x
+
+    if operation == "cache":
+        return plain_send, send_a_cache(rank, x)
     return {
         "send": (plain_send, send),
+        "isend": (plain_send, isend),
         "broadcast": (
             partial(dist.broadcast, out if rank else x, 0),
             lambda level: bp.transfer.broadcast(out if rank else x, 0, level=level),
@@ -103,13 +126,13 @@ def one_rank(rank, backend, device, cases, folder, results):
     dist.destroy_process_group()
 
 
-def over_a_link(run, backend, cases):
+def over_a_link(device, backend, cases):
     context = multiprocessing.get_context("spawn")
     results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(one_rank, (backend, run.args.device, cases, folder, results), 2)
+        torch.multiprocessing.spawn(one_rank, (backend, device, cases, folder, results), 2)
     while not results.empty():
-        run.add(work="link", **results.get())
+        yield results.get()
 
 
 def without_a_link(run, x, level):
@@ -142,12 +165,13 @@ if __name__ == "__main__":
             ("send", rate, size)
             for rate, size in [(250e6, 256 * MIB), (625e6, 256 * MIB), (0, 256 * MIB), (0, MIB // 16)]
         ]
-        for backend in ("gloo", "nccl"):
-            over_a_link(run, backend, cases)
+        rows = [row for backend in ("gloo", "nccl") for row in over_a_link("cuda", backend, cases)]
     else:
         paced = [(operation, 125e6, 128 * MIB) for operation in ("send", "broadcast", "all_gather")]
         others = [
             ("send", rate, size * MIB) for rate, size in [(125e6, 8), (625e6, 256), (1250e6, 256), (0, 256)]
         ]
-        over_a_link(run, "gloo", [*paced, *others, ("send", 0, MIB // 16)])
+        rows = over_a_link("cpu", "gloo", [*paced, *others, ("send", 0, MIB // 16)])
+    for row in rows:
+        run.add(work="link", **row)
     run.save()
