@@ -21,6 +21,10 @@ RESULTS = Path(__file__).parent / "results"
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
+def load(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def copies_to_rotate(nbytes):
     """How many inputs of this size outgrow a last-level cache, up to 100."""
     return max(1, min(100, 200 * MIB // nbytes))

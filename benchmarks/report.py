@@ -1,19 +1,13 @@
-"""Writes docs/benchmarks.md, its chart and the README's table from the saved results."""
+"""Writes docs/benchmarks.md and its chart from the saved results."""
 
-import json
-import re
 from pathlib import Path
 from statistics import geometric_mean
 from string import Template
 
-from benchmarks.harness import GIB, KIB, MIB, RESULTS
+from benchmarks import chart
+from benchmarks.harness import GIB, KIB, MIB, load
 
-README = Path(__file__).parent.parent / "README.md"
 DOCS = Path(__file__).parent.parent / "docs"
-
-
-def load(name):
-    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def size_text(nbytes):
@@ -369,61 +363,6 @@ def page():
     )
 
 
-def largest_kv(device):
-    """The hardware's name, and the rows for the largest real KV cache."""
-    results = load(f"lossless-{device}")
-    rows = [row for row in results["rows"] if row["data"] == "KV" and row["method"] in ("queued", "1 thread")]
-    hardware = results["hardware"] + (", 1 thread" if device == "cpu" else "")
-    return hardware, [row for row in rows if row["bytes"] == rows[0]["bytes"]]
-
-
-def readme():
-    """The README with its table of headline figures brought up to date."""
-    lines = [
-        [
-            f"{place}, {size_text(row['bytes'])}",
-            row["codec"],
-            f"{row['ratio']:.2f}",
-            *(number_text(speed(row, way)) for way in ("encode", "decode")),
-        ]
-        for device, place, shown in [
-            ("cuda", "H100", "copy|serving|nvCOMP"),
-            ("cpu", "one CPU thread", "compress|ZipNN"),
-        ]
-        for row in largest_kv(device)[1]
-        if re.search(shown, row["codec"])
-    ]
-    table = markdown(["real bf16 KV cache", "codec", "ratio", "encode, GB/s", "decode, GB/s"], lines, 3)
-    return re.sub(
-        r"(?s)(?<=<!-- headline -->\n).*(?=<!-- /headline -->)", table + "\n", README.read_text("utf-8")
-    )
-
-
-def draw_chart(path):
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for axes, device in zip(figure.subplots(1, 2), ("cuda", "cpu"), strict=True):
-        hardware, rows = largest_kv(device)
-        for shift, way, colour in [(-0.2, "encode", "#1f6fb2"), (0.2, "decode", "#e8a33d")]:
-            speeds = [speed(row, way) for row in rows]
-            bars = axes.barh([i + shift for i in range(len(rows))], speeds, 0.4, label=way, color=colour)
-            axes.bar_label(bars, list(map(number_text, speeds)), padding=2, fontsize=8)
-        axes.set_yticks(range(len(rows)), [f"{row['codec']} ({row['ratio']:.2f})" for row in rows])
-        axes.set(
-            title=hardware,
-            xlabel="GB/s of bf16 KV cache",
-        )
-        axes.invert_yaxis()
-        axes.margins(x=0.14)
-        axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bitpress"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-
-
 if __name__ == "__main__":
     (DOCS / "benchmarks.md").write_text(page(), "utf-8")
-    README.write_text(readme(), "utf-8")
-    draw_chart(DOCS / "benchmarks.svg")
+    chart.draw(DOCS / "benchmarks.svg")
