@@ -126,6 +126,37 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x, weight: x.to(weight.device),
+        lambda x, weight: x.to(weight),
+        lambda x, weight: x.type_as(weight),
+        lambda x, weight: torch.ones(x.shape, device=weight.device) + x,
+        lambda x, weight: weight[0, 0, 0, 0] * x + weight.to(x.device).sum(),
+        lambda x, _: torch.ones(x.shape, device="cpu:0") * x,
+    ],
+)
+def test_a_module_that_names_its_device_has_the_same_plan_on_the_meta_device(prepare):
+    network, x = nn.Sequential(nn.Conv2d(4, 32, 3), nn.Conv2d(32, 3, 1)), torch.randn(1, 4, 200, 200)
+
+    def run(x):
+        return network(prepare(x, network[0].weight))
+
+    real = tiling.plan(run, x, budget="3MiB")
+    assert not real.untouched
+    torch.testing.assert_close(tiling.fit(run, "3MiB")(x), run(x), rtol=1e-4, atol=1e-4)
+    network.to("meta")
+    assert tiling.plan(run, x.to("meta"), budget="3MiB").lines == real.lines
+
+
+def test_device_0_is_not_taken_for_none(monkeypatch):
+    asked = []
+    monkeypatch.setattr(fitted, "usable_device", lambda device: asked.append(device) or torch.device("cpu"))
+    tiling.plan(torch.relu, meta(4), device=0)
+    assert asked == [0]
+
+
 def test_the_estimate_for_an_uncut_conv3d_covers_about_three_outputs():
     x, weight = meta(1, 96, 24, 480, 832), meta(96, 96, 3, 3, 3)
     plan = tiling.plan(functional.conv3d, x, weight, None, 1, 1, budget="1TiB")

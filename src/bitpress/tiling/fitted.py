@@ -94,7 +94,7 @@ class Planner(Opaque):
             id(x): x for module in survey.modules for x in (*module.parameters(False), *module.buffers(False))
         }.values()
         real = (x.device for x in (*leaves, *weights) if isinstance(x, torch.Tensor) and not x.is_meta)
-        place = usable_device(device or next(real, "cpu"))
+        place = usable_device(next(real, "cpu") if device is None else device)
         traced = trace(self.function, survey.modules, leaves, tree, place)
         if budget is None:
             given = sum(

@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from bitpress._core.checks import check_tensor
+from bitpress._core.checks import check_tensor, usable_device
 from bitpress.tiling.graph import Node, Ref, Source, Spec, in_order
 from bitpress.tiling.nodes.attention import Attention
 from bitpress.tiling.nodes.calls import Arguments, Call, Write, refs_in
@@ -121,11 +121,16 @@ class _Tracer(TorchDispatchMode):
         return traced
 
     def _traced(self, x: Any) -> Any:
+        if isinstance(x, torch.device):
+            return self.device if x.type == "meta" else usable_device(x)
         if type(x) is _Traced or not isinstance(x, torch.Tensor):
             return [*map(self._traced, x)] if isinstance(x, list | tuple) else x
         if id(x) not in self.constants:
             self.constants[id(x)] = self.source(x)
         return self.constants[id(x)]
+
+    def _off_meta(self, x: Any) -> Any:
+        return self._traced(x) if isinstance(x, torch.device) or getattr(x, "is_meta", False) else x
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         names, defaults, written = schema_of(op)
@@ -157,7 +162,8 @@ class _Tracer(TorchDispatchMode):
             with self:
                 return torch.cat([x.unsqueeze(given["dim"]) for x in args[0]], given["dim"])
         if op.overloadpacket in _BY_DEVICE:
-            return self._decompose(op, args, kwargs)
+            placed = {key: self._off_meta(x) for key, x in kwargs.items()}
+            return self._decompose(op, [*map(self._off_meta, args)], placed)
         try:
             described: Any = tuple((key, type(x), _describe(x)) for key, x in given.items())
             results = results_of(op, described, torch.get_default_dtype())
@@ -191,8 +197,6 @@ class _Tracer(TorchDispatchMode):
             "cpu",
         ]
         device, arguments = torch.device(next(filter(None, devices))), _as_refs(given)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
         if not several:
             results = _as_on_device(name, results, tensors, device)
             return self._record(
