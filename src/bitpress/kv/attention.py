@@ -9,6 +9,7 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.integers import power_of_two
 from bitpress._core.launch import Start
 from bitpress._core.memory import allocator
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
@@ -160,9 +161,7 @@ def _plan(
     )
     if splits == 1:
         return near, far, lambda addresses: attend((*addresses, 0))
-    join = bind(
-        device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], 1 << (splits - 1).bit_length())
-    )
+    join = bind(device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], power_of_two(splits)))
     new_scratch = allocator((tokens, heads, splits, _WIDTH * q[1].itemsize + 32), torch.uint8, device)
 
     def start(addresses: tuple[int, ...]) -> None:

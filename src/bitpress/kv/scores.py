@@ -7,6 +7,7 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.integers import power_of_two
 from bitpress._core.launch import Start
 from bitpress.kv import job
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
@@ -114,7 +115,7 @@ def _plan(
     wanted = -(-_PROGRAMS_EACH * machine.processors // max(tokens, 1))  # programs for a token
     span = max(-(-columns // (max(wanted, 1) * tile)), 1) * tile
     sizes = tokens, heads, table[2][0], columns, span, kinds.float_bits(scale)
-    padded = max(1 << (heads - 1).bit_length(), 16)
+    padded = max(power_of_two(heads), 16)
     constants = (
         FLOATS[q[1]],
         FLOATS[weights[1]],

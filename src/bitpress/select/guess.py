@@ -62,7 +62,7 @@ def draw_samples(
 
 @triton.jit
 def _safe_rank(each: tl.tensor, share: tl.tensor) -> tl.tensor:
-    """For groups of `each` samples; GROUPS or more if there is none. plan.safe_rank says the same."""
+    """For groups of `each` samples; GROUPS or more if there is none. plan.py has the same rule."""
     mean = each.to(tl.float32) * share
     hit = tl.minimum(mean / (1 + (mean - share) * 0.5), 1.0)
     return (job.GROUPS * hit + job.SIGMAS * tl.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW).to(tl.int32)

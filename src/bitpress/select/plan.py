@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from bitpress._core.backend import Hardware
+from bitpress._core.integers import power_of_two
 from bitpress.select import job
 
 MAX_K = 4096
@@ -30,11 +31,7 @@ class Shape(NamedTuple):
     splits: int
 
 
-def power_of_two(least: float) -> int:
-    return 1 << max(math.ceil(least) - 1, 0).bit_length()
-
-
-def safe_rank(each: int, share: float) -> int:
+def _safe_rank(each: int, share: float) -> int:
     """The rank among the groups' best samples that becomes the threshold, as in `guess._safe_rank`."""
     hit = min(each * share / (1 + (each - 1) * share / 2), 1)
     return int(job.GROUPS * hit + job.SIGMAS * math.sqrt(job.GROUPS * hit * (1 - hit)) + job.SKEW)
@@ -43,7 +40,7 @@ def safe_rank(each: int, share: float) -> int:
 def _passing(each: int, k: int, columns: int) -> tuple[float, float]:
     """How many independent scores pass a guess from up to `each` samples a group: usually, and rarely."""
     each = max(min(each, columns // (2 * k)), 1)
-    hits = min(safe_rank(each, k / columns) + 1, job.GROUPS)
+    hits = min(_safe_rank(each, k / columns) + 1, job.GROUPS)
     usual = columns * (1 - (1 - hits / (job.GROUPS + 1)) ** (1 / each))
     return usual, usual * (1 + 4.5 / math.sqrt(hits))
 
@@ -69,7 +66,7 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
         # Smaller tiles reach more processors.
         if row_bytes < splits * _WIDE * job.VECTORS * 16 and k <= _NARROW:
             lanes = _NARROW
-        splits = min(splits, power_of_two(row_bytes / (lanes * job.VECTORS * 16)))
+        splits = min(splits, power_of_two(-(-row_bytes // (lanes * job.VECTORS * 16))))
     room = most if rows <= machine.processors else min(most, max(6 * chosen, 6144))
     # The cheapest samples whose close guess is close, and whose loose guess still tends to fit.
     for samples, run in _SAMPLINGS[row_bytes > _MOST_SINGLE_BYTES :]:
@@ -83,9 +80,9 @@ def choose(rows: int, columns: int, k: int, itemsize: int, machine: Hardware) ->
             break
     if 1.3 * close[0] > most:
         return None
-    needed = max(close[1], min(loose[1], room), 3.5 * k, 1024)
+    needed = math.ceil(max(close[1], min(loose[1], room), 3.5 * k, 1024))
     # Two programs on a processor hide each other's guessing and selecting.
     halved = (machine.shared_bytes // 2 - job.room_bytes(lanes, chosen, 0) - _SPARE_SHARED) // 4096 * 512
     most = min(most, halved) if rows > machine.processors and close[1] <= halved else most
-    capacity = min(power_of_two(needed), 3 * power_of_two(needed / 3), most)
+    capacity = min(power_of_two(needed), 3 * power_of_two(-(-needed // 3)), most)
     return Shape(lanes, samples, run, capacity, chosen, splits)

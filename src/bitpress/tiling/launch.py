@@ -9,16 +9,13 @@ import torch
 
 from bitpress._core import backend, kinds, launch
 from bitpress._core.checks import FLOATS, Facts, facts
+from bitpress._core.integers import power_of_two
 from bitpress.tiling import kernels
 
 _TILE = 4096  # numbers in a tile of a norm
 _RUN, PIECES = 512, 6  # units that a program gathers; tensors that a launch does
 _SIDE = 64  # of a tile that is turned
 _float_bits = lru_cache(64)(kinds.float_bits)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _align(channels: int) -> int:
@@ -28,7 +25,7 @@ def _align(channels: int) -> int:
 def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.Hardware) -> tuple[int, ...]:
     """Pixels, outputs and inputs of a step; stages; lanes. Tuned on an H100."""
     block = gcd(inputs, 128 // item) if inputs % 16 == 0 else 32
-    columns = min(max(_power_of_two(outputs), 16), 64)
+    columns = min(max(power_of_two(outputs), 16), 64)
     if large and item == 2 and inputs % 16 == 0 and machine.capability == 90 and outputs > 64:
         return (256, 128, block, 4, 256) if -outputs % 128 < 64 else (256, 64, block, 4, 128)
     roomy = machine.shared_bytes >= 160 << 10
@@ -118,7 +115,7 @@ def gather(band: torch.Tensor, pieces: list[tuple[int, torch.Tensor]]) -> None:
 def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:
     """`x` is (batch, pixels, channels), here and below."""
     (batch, pixels, channels), parts = x.shape, sums.shape[1]
-    across = min(_power_of_two(channels), 128)
+    across = min(power_of_two(channels), 128)
     arguments = (x.data_ptr(), sums.data_ptr()), (pixels, channels, parts)
     constants = FLOATS[x.dtype], _align(channels), _TILE // across, across
     launch.launch(
@@ -130,7 +127,7 @@ def apply_affine(
     x: torch.Tensor, coefficients: torch.Tensor, out: torch.Tensor, activation: int, floor: float | None
 ) -> None:
     (batch, pixels, channels), scales = x.shape, coefficients.data_ptr()
-    across = min(_power_of_two(channels), 128 if floor is None else _TILE)
+    across = min(power_of_two(channels), 128 if floor is None else _TILE)
     addresses = x.data_ptr(), scales, scales + coefficients.nbytes // 2, out.data_ptr()
     sizes = pixels, channels, channels * (coefficients.shape[1] > 1), _float_bits(floor or 0)
     constants = (
