@@ -4,7 +4,7 @@ import torch
 
 from bitpress._core import backend
 from bitpress._core.checks import FLOATS
-from bitpress._core.lazy import load
+from bitpress.tiling import launch
 
 _LEAST_CHANNELS = 8  # below this a tile would be mostly empty
 
@@ -27,5 +27,5 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if not _suits_the_kernel(target, source):
         return target.copy_(source)
     to_last = target.stride(1) == 1
-    load("bitpress.tiling.launch").turn(*((target, source) if to_last else (source, target)), to_last)
+    launch.turn(*((target, source) if to_last else (source, target)), to_last)
     return target

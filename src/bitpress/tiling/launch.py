@@ -10,12 +10,17 @@ import torch
 from bitpress._core import backend, kinds, launch
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.integers import power_of_two
-from bitpress.tiling import kernels
+from bitpress._core.lazy import load
 
+_KERNELS = "bitpress.tiling.kernels"
 _TILE = 4096  # numbers in a tile of a norm
 _RUN, PIECES = 512, 6  # units that a program gathers; tensors that a launch does
 _SIDE = 64  # of a tile that is turned
 _float_bits = lru_cache(64)(kinds.float_bits)
+
+
+def serves(device: torch.device, dtype: torch.dtype) -> bool:
+    return backend.uses_triton(device) and dtype in FLOATS
 
 
 def _align(channels: int) -> int:
@@ -29,13 +34,8 @@ def _tiles(inputs: int, outputs: int, item: int, large: bool, machine: backend.H
     if large and item == 2 and inputs % 16 == 0 and machine.capability == 90 and outputs > 64:
         return (256, 128, block, 4, 256) if -outputs % 128 < 64 else (256, 64, block, 4, 128)
     roomy = machine.shared_bytes >= 160 << 10
-    return (
-        128,
-        columns,
-        block if roomy else min(block, 64 // item),
-        3 if machine.shared_bytes else 1,
-        128 if inputs % 16 == 0 else 256,
-    )
+    block, stages = block if roomy else min(block, 64 // item), 3 if machine.shared_bytes else 1
+    return 128, columns, block, stages, 128 if inputs % 16 == 0 else 256
 
 
 @lru_cache(4096)
@@ -55,17 +55,10 @@ def _plan_convolution(
     tiles = _tiles(inputs, outputs, dtype.itemsize, pixels * outputs >= 1 << 22, backend.hardware(device))
     tiles = (32, tiles[1], 16, 1, 128) if depthwise else tiles
     rest = (pixels, *(1, 1, *out[2:])[-3:], groups, inputs, outputs), (strides[0], *pixel_steps), tap_steps
-    constants = (
-        FLOATS[dtype],
-        prod(taps),
-        *taps[1:],
-        int(depthwise),
-        1 if inputs % 16 else 8,
-        _align(outputs),
-        *tiles,
-    )
+    aligns = 1 if inputs % 16 else 8, _align(outputs)
+    constants = FLOATS[dtype], prod(taps), *taps[1:], int(depthwise), *aligns, *tiles
     programs = -(-pixels // tiles[0]) * -(-outputs // tiles[1]) * groups
-    return launch.bind(device.index, (kernels.CONVOLUTION,), (programs,), rest, constants)
+    return launch.bind(device.index, (load(_KERNELS).CONVOLUTION,), (programs,), rest, constants)
 
 
 def convolve(
@@ -84,7 +77,7 @@ def _plan_turn(last: Facts, others: tuple[int, ...], to_last: bool) -> launch.St
     steps = ((given[0], *(0, 0, *given[2:])[-3:]) for given in (strides, others))
     programs = -(-pixels // _SIDE) * -(-channels // _SIDE)
     constants = dtype.itemsize, int(to_last), _SIDE
-    return launch.bind(device.index, (kernels.TURN,), (programs,), (sizes, *steps), constants)
+    return launch.bind(device.index, (load(_KERNELS).TURN,), (programs,), (sizes, *steps), constants)
 
 
 def turn(last: torch.Tensor, other: torch.Tensor, to_last: bool) -> None:
@@ -103,7 +96,7 @@ def _plan_gather(band: Facts, boxes: tuple[tuple[int, torch.Size, tuple[int, ...
     sizes = *(1, 1, *shape[2:])[-3:], shape[1] * dtype.itemsize // 16
     programs = shape[0] * sizes[0] * sizes[1] * -(-sizes[2] * sizes[3] // _RUN)
     rest = sizes, (*numbers, *[0] * 12 * (PIECES - len(boxes)))
-    return launch.bind(device.index, (kernels.GATHER,), (programs,), rest, (PIECES, _RUN))
+    return launch.bind(device.index, (load(_KERNELS).GATHER,), (programs,), rest, (PIECES, _RUN))
 
 
 def gather(band: torch.Tensor, pieces: list[tuple[int, torch.Tensor]]) -> None:
@@ -118,9 +111,8 @@ def add_moments(x: torch.Tensor, sums: torch.Tensor) -> None:
     across = min(power_of_two(channels), 128)
     arguments = (x.data_ptr(), sums.data_ptr()), (pixels, channels, parts)
     constants = FLOATS[x.dtype], _align(channels), _TILE // across, across
-    launch.launch(
-        x.device.index, (kernels.MOMENTS,), (batch * parts * -(-channels // across),), arguments, constants
-    )
+    programs = batch * parts * -(-channels // across)
+    launch.launch(x.device.index, (load(_KERNELS).MOMENTS,), (programs,), arguments, constants)
 
 
 def apply_affine(
@@ -130,14 +122,7 @@ def apply_affine(
     across = min(power_of_two(channels), 128 if floor is None else _TILE)
     addresses = x.data_ptr(), scales, scales + coefficients.nbytes // 2, out.data_ptr()
     sizes = pixels, channels, channels * (coefficients.shape[1] > 1), _float_bits(floor or 0)
-    constants = (
-        FLOATS[x.dtype],
-        FLOATS[out.dtype],
-        activation,
-        int(floor is not None),
-        _align(channels),
-        _TILE // across,
-        across,
-    )
-    programs = batch * -(-pixels // (_TILE // across)) * -(-channels // across)
-    launch.launch(x.device.index, (kernels.AFFINE,), (programs,), (addresses, sizes), constants)
+    down, unit = _TILE // across, int(floor is not None)
+    constants = FLOATS[x.dtype], FLOATS[out.dtype], activation, unit, _align(channels), down, across
+    programs = batch * -(-pixels // down) * -(-channels // across)
+    launch.launch(x.device.index, (load(_KERNELS).AFFINE,), (programs,), (addresses, sizes), constants)

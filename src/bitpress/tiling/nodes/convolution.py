@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 
-from bitpress._core import backend
-from bitpress._core.checks import FLOATS
-from bitpress._core.lazy import load
+from bitpress.tiling import launch
 from bitpress.tiling.graph import Cut, Node, Read, Ref, Spec
 from bitpress.tiling.nodes.gather import channels_last, gather, padded_shape
 from bitpress.tiling.sizes import GIB, MIB, SAME, Window
@@ -38,7 +36,7 @@ class Convolution(Node):
         self.parts, self.joined, self.preferred_axis = 1, 1, max(len(spec.shape) - 2, 2)
         self.depth = prod(inputs[1].shape) // spec.shape[1]  # products in each result
         self.work *= self.depth
-        self.on_kernel = backend.uses_triton(spec.device) and spec.dtype in FLOATS
+        self.on_kernel = launch.serves(spec.device, spec.dtype)
         self.on_cpu = spec.device.type == "cpu"
         self.on_onednn = self.on_cpu and spec.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
@@ -100,7 +98,7 @@ class Convolution(Node):
         stride, none = tuple(window.stride for window in self.windows), [0] * len(self.windows)
         if self.on_kernel:
             out = x.new_empty_strided(shape, channels_last(shape))
-            load("bitpress.tiling.launch").convolve(x, weight, bias, out, stride, self.dilation, self.groups)
+            launch.convolve(x, weight, bias, out, stride, self.dilation, self.groups)
             return out
         if self.on_onednn:  # torch would unfold a band of few rows instead, at many times its size
             return torch.mkldnn_convolution(x, weight, bias, none, stride, self.dilation, self.groups)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from bitpress._core import backend
-from bitpress._core.lazy import load
+from bitpress.tiling import launch
 from bitpress.tiling.copies import copy
 from bitpress.tiling.graph import Ints, dense
 from bitpress.tiling.sizes import Window
@@ -96,7 +96,7 @@ def gather(
             corner += piece.shape[joined] * steps[joined]
     if steps == strides and len(placed) + len(zeros) > 1 and backend.uses_triton(like.device):
         # One launch for all, since the host's time for each is what a small band costs.
-        launch, item = load("bitpress.tiling.launch"), like.element_size()
+        item = like.element_size()
         together, rest = list[tuple[int, torch.Tensor]](), list[tuple[int, torch.Tensor]]()
         for offset, x in placed:
             fits = x.dtype is like.dtype and _has_aligned_pixels(x.shape, x.stride(), shape[1], item)

@@ -9,19 +9,13 @@ from typing import Any
 
 import torch
 
-from bitpress._core import backend
-from bitpress._core.checks import FLOATS
-from bitpress._core.lazy import load
+from bitpress.tiling import launch
 from bitpress.tiling.graph import Cut, Node, Read, Ref, Spec, dense
 from bitpress.tiling.sizes import SAME
 
 ACTIVATIONS = ("", "silu", "relu")
 MOST_UNIT_CHANNELS = 2048  # that a program holds
 _PROGRAMS, _PIXELS = 528, 256  # that add up moments: at most in all, and the least for each
-
-
-def _on_kernel(spec: Spec) -> bool:
-    return backend.uses_triton(spec.device) and spec.dtype in FLOATS
 
 
 def _pixels(x: torch.Tensor) -> torch.Tensor:
@@ -41,6 +35,7 @@ def _small(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 class Pixelwise(Node):
     copies = True  # its input, to get the channels last
+    on_kernel: bool
 
     def reads(self, axis: int) -> Sequence[Read | None] | None:
         return [Read(axis, SAME), *[None] * (len(self.inputs) - 1)] if axis > 1 else None
@@ -48,7 +43,7 @@ class Pixelwise(Node):
     def scratch(self, axis: int | None, cut: Cut) -> tuple[int, int]:
         """A copy with the channels last and, without the kernel, one in float32."""
         x = self.inputs[0]
-        wide = 0 if _on_kernel(x.node.spec) else prod(x.shape) * _wide(x.node.spec.dtype).itemsize
+        wide = 0 if self.on_kernel else prod(x.shape) * _wide(x.node.spec.dtype).itemsize
         is_result = not self.accumulates and wide == self.spec.nbytes
         return self.in_proportion(
             x.nbytes * self.copies + wide * (not is_result) + 2 * wide // x.shape[1], axis
@@ -62,14 +57,15 @@ class Moments(Pixelwise):
 
     def __init__(self, x: Ref) -> None:
         (batch, channels), spec = x.shape[:2], x.node.spec
-        parts = min(_PROGRAMS // batch, prod(x.shape[2:]) // _PIXELS) if _on_kernel(spec) else 1
+        on_kernel = launch.serves(spec.device, spec.dtype)
+        parts = min(_PROGRAMS // batch, prod(x.shape[2:]) // _PIXELS) if on_kernel else 1
         super().__init__([x], _small((batch, max(parts, 1), 2, channels), torch.float64, spec.device))
-        self.extent, self.work = x.shape, prod(x.shape)
+        self.extent, self.work, self.on_kernel = x.shape, prod(x.shape), on_kernel
 
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
         x, sums = _pixels(inputs[0]), inputs[1]
-        if _on_kernel(self.inputs[0].node.spec):
-            load("bitpress.tiling.launch").add_moments(x, sums)
+        if self.on_kernel:
+            launch.add_moments(x, sums)
         else:  # around the band's mean, so that float32 is enough
             mean = x.mean(1, keepdim=True, dtype=_wide(x.dtype))
             rest, count = x.to(mean.dtype, copy=True).sub_(mean), x.shape[1]
@@ -140,6 +136,7 @@ class Affine(Pixelwise):
     ) -> None:
         super().__init__([x, coefficients], spec)
         self.activation, self.floor = activation, floor
+        self.on_kernel = launch.serves(x.node.spec.device, x.node.spec.dtype)
 
     def untouched_scratch(self) -> int:
         x = self.inputs[0]
@@ -147,10 +144,10 @@ class Affine(Pixelwise):
 
     def run(self, inputs: list[Any], cut: Cut) -> torch.Tensor:
         x, coefficients, shape = _pixels(inputs[0]), inputs[1], inputs[0].shape
-        if _on_kernel(self.inputs[0].node.spec):
+        if self.on_kernel:
             out = torch.empty_like(x, dtype=self.spec.dtype)
             activation = ACTIVATIONS.index(self.activation)
-            load("bitpress.tiling.launch").apply_affine(x, coefficients, out, activation, self.floor)
+            launch.apply_affine(x, coefficients, out, activation, self.floor)
         else:
             out = x.to(coefficients.dtype, copy=True)
             if self.floor is not None:
