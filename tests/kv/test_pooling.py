@@ -161,6 +161,14 @@ def test_padding_touches_nothing(ratio, decode, device):
     assert not any(call[name].any() for name in ("paged_kv", "paged_score", "output"))
 
 
+@pytest.mark.parametrize("next_n", [None, 0, -1, 1.0])
+def test_decoding_needs_a_number_of_tokens(next_n, device):
+    call = arguments(device, [8])
+    del call["start_pos"], call["max_outputs"]
+    with pytest.raises((TypeError, ValueError), match=r"integer|next_n must be positive"):
+        kv.compressor_paged_kv_compress(**call, next_n=next_n)
+
+
 def test_a_short_table_or_output_is_not_overrun(device):
     call = arguments(device, [8, 8])
     whole = call["output"]

@@ -46,9 +46,7 @@ def sparse_attention(
     check_cache(window, "window", _WIDTH)
     if not torch.compiler.is_compiling():
         check_tensor(q, "q")
-    if (entries is None) != (entry_table is None) or (entries is None) != (
-        indices is None and lengths is None
-    ):
+    if not (entries is None) == (entry_table is None) == (indices is None and lengths is None):
         raise ValueError("entries, entry_table, and indices or lengths must be given together")
     data, layout, page_rows = None, window.layout, window.tokens_per_block
     if entries is not None:
@@ -64,42 +62,51 @@ def sparse_attention(
     return out
 
 
-def _attention_into(*given: Any) -> None:
-    q, sinks, positions = dense(given[0], "q"), dense(given[1], "sinks", 2), dense(given[2], "positions", 4)
-    sequences = None if given[3] is None else dense(given[3], "sequences", 4)
-    window, window_table = given[4], in_rows(given[5], "window_table", 4)
-    entries, entry_table = given[6], None if given[7] is None else in_rows(given[7], "entry_table", 4)
-    indices = None if given[8] is None else dense(given[8], "indices", 4)
-    lengths = None if given[9] is None else dense(given[9], "lengths", 4)
+def _attention_into(
+    q: Tensor,
+    sinks: Tensor,
+    positions: Tensor,
+    sequences: Tensor | None,
+    window: Tensor,
+    window_table: Tensor,
+    entries: Tensor | None,
+    entry_table: Tensor | None,
+    indices: Tensor | None,
+    lengths: Tensor | None,
+    out: Tensor,
+    window_layout: int,
+    window_rows: int,
+    entry_layout: int,
+    entry_rows: int,
+    window_size: int,
+    scale: float,
+) -> None:
+    q, sinks, positions = dense(q, "q"), dense(sinks, "sinks", 2), dense(positions, "positions", 4)
+    sequences = None if sequences is None else dense(sequences, "sequences", 4)
+    window_table = in_rows(window_table, "window_table", 4)
+    entry_table = None if entry_table is None else in_rows(entry_table, "entry_table", 4)
+    indices = None if indices is None else dense(indices, "indices", 4)
+    lengths = None if lengths is None else dense(lengths, "lengths", 4)
     tensors = q, sinks, positions, sequences, window, window_table, entries, entry_table, indices, lengths
-    out, window_size, scale = given[10], operator.index(given[15]), float(given[16])
+    window_size, scale = operator.index(window_size), float(scale)
     known = tuple(None if x is None else facts(x) for x in tensors)
-    near, far, start = _plan(known, *given[11:15], window_size, scale)
+    near, far, start = _plan(known, window_layout, window_rows, entry_layout, entry_rows, window_size, scale)
     if start:
         start((*map(address, tensors), out.data_ptr()))
     elif len(q):
-        caches = (
-            (window, near, window_table),
-            None if far is None or entry_table is None else (entries, far, entry_table),
-        )
-        reference.attention(
-            q, sinks, positions, (sequences, indices, lengths), caches, window_size, scale, out
-        )
+        paged = None if entries is None or far is None or entry_table is None else (entries, far, entry_table)
+        choice, caches = (sequences, indices, lengths), ((window, near, window_table), paged)
+        reference.attention(q, sinks, positions, choice, caches, window_size, scale, out)
 
 
 def _tiles(tokens: int, heads: int, rows: int, wide: bool, machine: backend.Hardware) -> tuple[int, ...]:
     """Splits, and a program's heads, rows at a time and lanes. Tuned on an H100."""
     if wide or machine.shared_bytes < 160 << 10:
         band, keys, lanes = (16, 16, 256) if wide else (16, 32, 128)
+    elif tokens * heads <= 128 or heads <= 16:
+        band, keys, lanes = 16, 64, 256
     else:
-        band = (
-            16
-            if tokens * heads <= 128 or heads <= 16
-            else 64
-            if heads > 32 and machine.capability >= 90
-            else 32
-        )
-        keys, lanes = 64, 256
+        band, keys, lanes = 64 if heads > 32 and machine.capability >= 90 else 32, 64, 256
     splits = min(machine.processors // max(tokens * -(-heads // band), 1), -(-rows // keys), _MOST_SPLITS)
     return max(splits, 1), band, keys, lanes
 
@@ -147,18 +154,9 @@ def _plan(
     sizes = tokens, heads, batch, window_size, chosen, splits, kinds.float_bits(scale)
     caches = near.sizes(window_table), far.sizes(entry_table) if far else (0,) * 4
     layouts = window_layout, window_rows, entry_layout, entry_rows, min(near.align, far.align if far else 16)
-    constants = (
-        FLOATS[q[1]],
-        FLOATS[sinks[1]],
-        *layouts,
-        bool(indices),
-        splits > 1,
-        band,
-        *tile,
-    )
-    attend = bind(
-        device, "attention.ATTENTION", tokens * -(-heads // band) * splits, (sizes, *caches), constants
-    )
+    constants = FLOATS[q[1]], FLOATS[sinks[1]], *layouts, bool(indices), splits > 1, band, *tile
+    programs = tokens * -(-heads // band) * splits
+    attend = bind(device, "attention.ATTENTION", programs, (sizes, *caches), constants)
     if splits == 1:
         return near, far, lambda addresses: attend((*addresses, 0))
     join = bind(device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], power_of_two(splits)))

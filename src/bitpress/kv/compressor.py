@@ -10,7 +10,7 @@ from bitpress._core.graphs import needs_operator, refuse_capture
 from bitpress.kv import job, step
 from bitpress.kv.arguments import ANY, FP32, check_sizes, dense, expect
 from bitpress.kv.cache import PagedCache, check_cache
-from bitpress.kv.scatter import check_rotation
+from bitpress.kv.geometry import check_rotation
 from bitpress.kv.state import Snapshot, State
 
 Integers = torch.Tensor | Sequence[int]

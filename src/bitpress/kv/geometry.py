@@ -38,6 +38,13 @@ def page_bytes(layout: int, width: int, rows: int) -> tuple[int, int]:
     return used, used + (-used % 576 if layout == job.FLASHMLA else 0)
 
 
+def check_rotation(layout: int, width: int, rope: int, mix: bool) -> None:
+    if rope % 2 or not 0 <= rope <= width:
+        raise ValueError(f"the rotary channels must be even in number and at most {width}, got {rope}")
+    if layout == job.FLASHMLA and (mix or width - rope != job.FLASHMLA_PLAIN):
+        raise ValueError("FlashMLA's layout needs 448 plain and 64 rotary channels and no Hadamard transform")
+
+
 def measure(data: Facts, name: str, layout: int, width: int, rows: int, by_shape: bool = True) -> Geometry:
     """The first of several dimensions counts pages. A flat tensor has them back to back.
 
@@ -48,10 +55,8 @@ def measure(data: Facts, name: str, layout: int, width: int, rows: int, by_shape
     probe = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     if probe.is_contiguous() and (len(shape) < 2 or not by_shape):
         return Geometry(layout, width, rows, max((probe.nbytes - used) // step + 1, 0), step)
-    step, align = (
-        strides[0] * dtype.itemsize,
-        4 if job.scale_bytes(layout, width) and layout != job.FLASHMLA else 16,
-    )
+    step = strides[0] * dtype.itemsize
+    align = 4 if layout in (job.FP8_SCALED, job.MXFP4) else 16
     page = probe.as_strided(shape[1:], strides[1:])
     if not page.is_contiguous() or page.nbytes < used or (shape[0] > 1 and (step < used or step % align)):
         raise ValueError(

@@ -78,68 +78,75 @@ def compressor_paged_kv_compress(
     """
     tensors = kv_score, ape, paged_kv, paged_score, block_table_kv, block_table_score, output, kv_lens
     sizes = batch_size, page_size, head_dim, compress_ratio, next_n
-    (_decode_op if needs_operator() else _decode)(*tensors, cu_seq_lens, cu_kv_comp, *sizes)
+    (_decode_op if needs_operator() else _reduce)(*tensors, cu_seq_lens, cu_kv_comp, *sizes)
 
 
 def _prefill(*arguments: Any) -> None:
-    _run((*arguments[:8], *arguments[9:11]), dense(arguments[8], "start_pos", 4), *arguments[11:15])
+    *tensors, start_pos, cu_seq_lens, cu_kv_comp, batch, page, width, ratio, _ = arguments
+    rest: Any = cu_seq_lens, cu_kv_comp, batch, page, width, ratio, 0, dense(start_pos, "start_pos", 4)
+    _reduce(*tensors, *rest)
 
 
-def _decode(*arguments: Any) -> None:
-    _run(arguments[:10], None, *arguments[10:])
-
-
-def _run(
-    given: tuple[Tensor, ...],
-    start_pos: Tensor | None,
+def _reduce(
+    kv_score: Tensor,
+    ape: Tensor,
+    paged_kv: Tensor,
+    paged_score: Tensor,
+    table_kv: Tensor,
+    table_score: Tensor,
+    output: Tensor,
+    kv_lens: Tensor,
+    cu_seq_lens: Tensor,
+    cu_kv_comp: Tensor,
     batch: int,
     page: int,
     width: int,
     ratio: int,
-    next_n: int | None = None,
+    next_n: int,
+    start_pos: Tensor | None = None,
 ) -> None:
+    """Takes the decode op's arguments, or for prefill a `next_n` of 0 and `start_pos`."""
     tensors = (
-        in_rows(given[0], "kv_score"),
-        dense(given[1], "ape"),
-        written(given[2], "paged_kv"),
-        written(given[3], "paged_score"),
-        in_rows(given[4], "block_table_kv", 4),
-        in_rows(given[5], "block_table_score", 4),
-        written(given[6], "output"),
-        dense(given[7], "kv_lens", 4),
-        dense(given[8], "cu_seq_lens", 4),
-        dense(given[9], "cu_kv_comp", 4),
+        in_rows(kv_score, "kv_score"),
+        dense(ape, "ape"),
+        written(paged_kv, "paged_kv"),
+        written(paged_score, "paged_score"),
+        in_rows(table_kv, "block_table_kv", 4),
+        in_rows(table_score, "block_table_score", 4),
+        written(output, "output"),
+        dense(kv_lens, "kv_lens", 4),
+        dense(cu_seq_lens, "cu_seq_lens", 4),
+        dense(cu_kv_comp, "cu_kv_comp", 4),
         *(() if start_pos is None else (start_pos,)),
     )
     if start := _plan(batch, page, width, ratio, next_n, *map(facts, tensors)):
         start((*map(Tensor.data_ptr, tensors), 0)[:11])
     else:
-        starts = tensors[7] - (next_n or 0) if start_pos is None else start_pos
+        starts = kv_lens - next_n if start_pos is None else start_pos
         reference.reduction(tensors[:10], starts, batch, start_pos is None)
 
 
-def _teams(ratio: int, width: int, windows: int, next_n: int | None) -> tuple[int, int]:
+def _teams(ratio: int, width: int, windows: int, next_n: int) -> tuple[int, int]:
     """A program's teams, and the channels of each, for about so many windows. Tuned on an H100."""
     if ratio == 4:
         return (1, 128) if next_n and width == 512 else (2 if next_n == 1 else 4, 128)
-    return (
-        (16, 32)
-        if windows * width <= 1 << 13
-        else (2 if next_n == 1 and windows * width >= 1 << 17 else 4, 128)
-    )
+    if windows * width <= 1 << 13:
+        return 16, 32
+    return 2 if next_n == 1 and windows * width >= 1 << 17 else 4, 128
 
 
 @lru_cache(1024, typed=True)
-def _plan(batch: int, page: int, width: int, ratio: int, next_n: int | None, *tensors: Facts) -> Start | None:
+def _plan(batch: int, page: int, width: int, ratio: int, next_n: int, *tensors: Facts) -> Start | None:
     """None for the reference."""
     kv_score, ape, paged_kv, paged_score, table_kv, table_score, output, *lists = tensors
-    batch, page, width, ratio = map(operator.index, (batch, page, width, ratio))
+    batch, page, width, ratio, next_n = map(operator.index, (batch, page, width, ratio, next_n))
     device, state = kv_score[0], check_sizes(ratio, width)
     if batch < 0 or not 0 < page <= 1 << 30:
         raise ValueError(
             f"batch_size must not be negative and page_size must be positive: {batch} and {page}"
         )
-    if next_n is not None and not 0 < operator.index(next_n) <= 1 << 30:
+    decode = len(lists) == 3  # without start_pos
+    if decode and not 0 < next_n <= 1 << 30:
         raise ValueError(f"next_n must be positive and at most 2^30, got {next_n}")
     expect(kv_score, "kv_score", device, (ANY, 2 * state))
     expect(ape, "ape", device, (ratio, state), FP32)
@@ -157,20 +164,19 @@ def _plan(batch: int, page: int, width: int, ratio: int, next_n: int | None, *te
     if not backend.uses_triton(device):
         return None
 
-    groups, columns = _teams(ratio, width, batch if next_n else tokens // ratio, next_n)
-    span, ragged = 4 * groups if ratio == 4 else ratio, next_n is None and batch > 1
+    groups, columns = _teams(ratio, width, batch if decode else tokens // ratio, next_n)
+    span, ragged = 4 * groups if ratio == 4 else ratio, not decode and batch > 1
     if ragged:
         shares, tasks = span.bit_length() - 1, batch + tokens // span
     else:  # enough for the windows that the tokens touch; at ratio 4 they also feed the next
         shares = (min(next_n or tokens, tokens) + (6 if ratio == 4 else ratio - 2)) // span + 1
         tasks = batch * shares
     token_step = kv_score[3][0] * kv_score[1].itemsize
-    sizes = batch, tokens, token_step, output[2][0], output_step, next_n or 0, shares
+    sizes = batch, tokens, token_step, output[2][0], output_step, next_n, shares
     kinds = FLOATS[kv_score[1]], FLOATS[paged_kv[1]], FLOATS[output[1]]
-    constants = *kinds, ratio, width, page, next_n is not None, ragged, groups, columns
-    return bind(
-        device, "reduction.REDUCTION", tasks * width // columns if batch else 0, (sizes, *pools), constants
-    )
+    constants = *kinds, ratio, width, page, decode, ragged, groups, columns
+    programs = tasks * width // columns if batch else 0
+    return bind(device, "reduction.REDUCTION", programs, (sizes, *pools), constants)
 
 
 _TENSORS = (
@@ -184,4 +190,4 @@ _REST = (
 _prefill_op = register(
     f"compressor_prefill_reduction({_TENSORS}, Tensor start_pos, {_REST}, SymInt max_outputs) -> ()", _prefill
 )
-_decode_op = register(f"compressor_paged_kv_compress({_TENSORS}, {_REST}, SymInt next_n) -> ()", _decode)
+_decode_op = register(f"compressor_paged_kv_compress({_TENSORS}, {_REST}, SymInt next_n) -> ()", _reduce)

@@ -3,7 +3,6 @@
 import operator
 from functools import lru_cache
 from math import prod
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ from bitpress.kv.arguments import (
     in_rows,
     written,
 )
-from bitpress.kv.geometry import Geometry, measure
+from bitpress.kv.geometry import Geometry, check_rotation, measure
 from bitpress.kv.reference import ops as reference
 
 Tensor = torch.Tensor
@@ -65,26 +64,44 @@ def compressor_postprocess_scatter(
     )
 
 
-def _scatter(*given: Any) -> None:
-    given += (None,) * (19 - len(given))  # the dispatcher leaves out defaults
-    eps, (nope, rope), (rows, cache_type, mix) = given[3], given[6:8], given[14:17]
+def _scatter(
+    kv_comp: Tensor,
+    kv_out: Tensor | None,
+    gains: Tensor,
+    eps: float,
+    cos_sin: Tensor,
+    position_ids: Tensor,
+    nope: int,
+    rope: int,
+    cache: Tensor,
+    num_outputs: Tensor,
+    cu_kv_comp: Tensor,
+    start_pos: Tensor,
+    table: Tensor,
+    mask: Tensor,
+    rows: int,
+    cache_type: int,
+    mix: bool,
+    quant_output: Tensor | None = None,
+    scale_output: Tensor | None = None,
+) -> None:
     inputs = (
-        in_rows(given[0], "kv_comp"),
-        dense(given[2], "rms_weight"),
-        dense(given[4], "cos_sin_table", 4),
-        dense(given[5], "position_ids", 4),
-        dense(given[9], "num_outputs", 4),
-        dense(given[10], "cu_kv_comp", 4),
-        dense(given[11], "start_pos", 4),
-        in_rows(given[12], "block_offsets", 4),
-        dense(given[13], "compressed_mask", 1),
+        in_rows(kv_comp, "kv_comp"),
+        dense(gains, "rms_weight"),
+        dense(cos_sin, "cos_sin_table", 4),
+        dense(position_ids, "position_ids", 4),
+        dense(num_outputs, "num_outputs", 4),
+        dense(cu_kv_comp, "cu_kv_comp", 4),
+        dense(start_pos, "start_pos", 4),
+        in_rows(table, "block_offsets", 4),
+        dense(mask, "compressed_mask", 1),
     )
     scaled = cache_type in (job.FP8_SCALED, job.MXFP4)
-    cache = written(given[8], "kv_cache", 4 if scaled else 16)
+    written(cache, "kv_cache", 4 if scaled else 16)
     outputs = (
-        None if given[1] is None else written(given[1], "kv_out"),
-        written(given[17], "quant_output", 4) if scaled and given[17] is not None else None,
-        written(given[18], "scale_output", 4) if scaled and given[18] is not None else None,
+        None if kv_out is None else written(kv_out, "kv_out"),
+        written(quant_output, "quant_output", 4) if scaled and quant_output is not None else None,
+        written(scale_output, "scale_output", 4) if scaled and scale_output is not None else None,
     )
     known = (None if x is None else facts(x) for x in outputs)
     geometry, start = _plan(
@@ -94,15 +111,6 @@ def _scatter(*given: Any) -> None:
         start((*map(Tensor.data_ptr, inputs), cache.data_ptr(), *map(address, outputs)))
     else:
         reference.scatter(inputs, outputs, cache, geometry, eps, mix)
-
-
-def check_rotation(layout: int, width: int, rope: int, mix: bool) -> None:
-    if rope % 2 or not 0 <= rope <= width:
-        raise ValueError(f"the rotary channels must be even in number and at most {width}, got {rope}")
-    if layout == job.FLASHMLA and (mix or width - rope != job.FLASHMLA_PLAIN):
-        raise ValueError(
-            "FlashMLA's layout needs 448 plain and 64 rotary channels, and no Hadamard transform"
-        )
 
 
 def _check_copy(x: Facts, name: str, device: torch.device, rows: int, row_bytes: int) -> None:

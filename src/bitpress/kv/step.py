@@ -38,19 +38,21 @@ class Alarm:
 alarm = cache(Alarm)  # never freed, as a queued kernel may outlive its Compressor
 
 
-def step(*given: Any) -> None:
-    """Takes the arguments of `step_op`."""
-    kv_score, slots = in_rows(given[0], "kv_score"), dense(given[1], "slots", 4)
-    counts = None if given[2] is None else dense(given[2], "counts", 4)
-    table, own, settings = in_rows(given[3], "block_table", 4), given[4:12], given[12:]
+def step(kv_score: Tensor, slots: Tensor, counts: Tensor | None, table: Tensor, *rest: Any) -> None:
+    """The rest of `step_op`'s arguments are the Compressor's own tensors, and its settings."""
+    kv_score, slots = in_rows(kv_score, "kv_score"), dense(slots, "slots", 4)
+    counts = None if counts is None else dense(counts, "counts", 4)
+    table = in_rows(table, "block_table", 4)
+    ape, _, cos_sin, rings, _, _, _, data = own = rest[:8]
+    _, _, _, eps, mix = settings = rest[8:]
     batch = facts(kv_score), facts(slots), None if counts is None else facts(counts), facts(table)
-    geometry, start = _plan(*batch, len(own[0]), facts(own[2]), facts(own[3]), facts(own[7]), *settings)
+    geometry, start = _plan(*batch, len(ape), facts(cos_sin), facts(rings), facts(data), *settings)
     if start:
         first = kv_score.data_ptr(), slots.data_ptr(), address(counts), table.data_ptr()
         start((*first, *map(Tensor.data_ptr, own), alarm(kv_score.is_cuda).address))
     elif len(slots):
         each = [len(kv_score) // len(slots)] * len(slots) if counts is None else counts.tolist()
-        reference.step((kv_score, slots, table, *own), each, geometry, *settings[3:])
+        reference.step((kv_score, slots, table, *own), each, geometry, eps, mix)
 
 
 @lru_cache(1024)
@@ -87,10 +89,8 @@ def _plan(
 
     each = tokens // max(batch, 1)
     lanes = 128 if ratio == 4 and each > 4 else width // job.CHANNELS
-    span, most = (
-        lanes * job.CHANNELS // width * ratio,
-        _TASKS_EACH * max(backend.hardware(device).processors, 1),
-    )
+    span = lanes * job.CHANNELS // width * ratio
+    most = _TASKS_EACH * max(backend.hardware(device).processors, 1)
     while tokens // span > most:
         span *= 2
     shares = span.bit_length() - 1 if counts else -(-each // span)
@@ -98,34 +98,16 @@ def _plan(
     ahead = 2 if ratio != 4 and tokens * width <= _MOST_FETCHED else 0
     token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
     sizes = batch, tokens, token_step, kinds.float_bits(eps), positions, slot_count, shares, each
-    constants = (
-        FLOATS[dtype],
-        layout,
-        ratio,
-        width,
-        page_rows,
-        2 * cos_sin[2][2],
-        mix,
-        ring_rows,
-        bool(counts),
-        ahead,
-        lanes,
-    )
+    entry = layout, ratio, width, page_rows, 2 * cos_sin[2][2], mix
+    constants = FLOATS[dtype], *entry, ring_rows, bool(counts), ahead, lanes
     return geometry, bind(device, "step.STEP", programs, (sizes, geometry.sizes(table)), constants)
 
 
 def rollback(slots: Tensor, counts: Tensor | None, marks: Tensor, faults: Tensor) -> None:
     slots, counts = dense(slots, "slots", 4), None if counts is None else dense(counts, "counts", 4)
     if start := _plan_rollback(facts(slots), None if counts is None else facts(counts), facts(marks)):
-        start(
-            (
-                slots.data_ptr(),
-                address(counts),
-                marks.data_ptr(),
-                faults.data_ptr(),
-                alarm(slots.is_cuda).address,
-            )
-        )
+        word = alarm(slots.is_cuda).address
+        start((slots.data_ptr(), address(counts), marks.data_ptr(), faults.data_ptr(), word))
     else:
         reference.rollback(slots, counts, marks, faults)
 
