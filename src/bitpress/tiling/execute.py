@@ -39,10 +39,8 @@ class _Bands:
             if halo is None:
                 rest = rest.clone()
             elif stop != self.halo_stop:
-                rest, self.halo_stop = (
-                    halo.as_strided(rest.shape, dense(rest.shape, rest.stride())).copy_(rest),
-                    stop,
-                )
+                rest = halo.as_strided(rest.shape, dense(rest.shape, rest.stride())).copy_(rest)
+                self.halo_stop = stop
             self.pieces[0] = row, stop, rest
 
 

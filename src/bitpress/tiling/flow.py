@@ -143,11 +143,8 @@ class Flow:
             self._by_depth[self.depth[node]].append(node)
 
     def stages(self, recomputed: Collection[Node]) -> list[Stage]:
-        stages, seen, kept = (
-            [],
-            {ref.node for ref in self.results} | set(self.sources),
-            self.whole | self.carried.difference(recomputed),
-        )
+        stages, seen = [], {ref.node for ref in self.results} | set(self.sources)
+        kept = self.whole | self.carried.difference(recomputed)
         for depth in sorted(self._by_depth):
             # A node that is not kept belongs to the stages that need it, and to no other.
             members = [node for node in self._by_depth[depth] if node in kept and node in seen]

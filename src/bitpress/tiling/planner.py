@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import prod
 from operator import itemgetter
 
@@ -93,9 +94,8 @@ def _recomputations(flow: Flow, policy: Policy) -> Iterator[list[Stage]]:
             node: size for size, live in sorted(residents, key=itemgetter(0)) for node in live & flow.carried
         }
         now, options = sorted((size for size, _ in residents), reverse=True), []
-        for node in sorted(fullest, key=lambda x: (-fullest[x], -x.spec.nbytes, flow.position[x]))[
-            :_CANDIDATES
-        ]:
+        ranked = sorted(fullest, key=lambda x: (-fullest[x], -x.spec.nbytes, flow.position[x]))
+        for node in ranked[:_CANDIDATES]:
             trial = flow.stages(dropped | {node})
             after = sorted((size for size, _ in _residents(flow, trial)), reverse=True)
             if after < now and _work(trial) <= most_work:
@@ -107,6 +107,25 @@ def _recomputations(flow: Flow, policy: Policy) -> Iterator[list[Stage]]:
         residents = _residents(flow, stages)
         if after[0] < now[0]:
             yield stages
+
+
+def _widest_band(
+    sizer: Sizer, stages: list[Stage], budget: int, bound: Callable[[int], int]
+) -> tuple[int, list[int]]:
+    """The bytes of the largest bands that fit, or else of those that come nearest; and each stage's peak."""
+    ladder = sizes.band_sizes(sizer.largest, sizer.policy)
+    peaks = cache(lambda band: predict(sizer, stages, band))
+
+    def peak(band: int) -> int:
+        return bound(max(peaks(band), default=0))
+
+    # The thinnest bands nearly always take the least, but their number has a cost too.
+    best = len(ladder) - 1
+    while best >= 3 and budget < peak(ladder[best]) > peak(ladder[best - 3]):
+        best -= 3
+    if peak(ladder[best]) <= budget:
+        best = bisect_left(ladder, True, hi=best, key=lambda band: peak(band) <= budget)
+    return ladder[best], [*map(bound, peaks(ladder[best]))]
 
 
 def _describe(stage: Stage, steps: list[Step], flow: Flow, peak: int, depth: int) -> str:
@@ -150,34 +169,12 @@ def make_plan(traced: Trace, budget: int, policy: Policy, axes: Sequence[int | N
         sizer = Sizer(flow, policy)
         if any(count // rows_of(node) >= _INDEX_LIMIT // 4 for node, count in sizer.elements.items()):
             continue  # a single row, with its halo, would be too large
-        ladder = sizes.band_sizes(sizer.largest, policy)
         for stages in _recomputations(flow, policy):
-            peaks: dict[int, list[int]] = {}
-
-            def peak(
-                band: int,
-                stages: list[Stage] = stages,
-                sizer: Sizer = sizer,
-                known: dict[int, list[int]] = peaks,
-            ) -> int:
-                known[band] = known.get(band) or predict(sizer, stages, band)
-                return bound(max(known[band], default=0))
-
-            # The thinnest bands nearly always take the least, but their number has a cost too.
-            best = len(ladder) - 1
-            while best >= 3 and budget < peak(ladder[best]) > peak(ladder[best - 3]):
-                best -= 3
-            smallest = min(smallest, peak(ladder[best]))
-            if peak(ladder[best]) <= budget:
-                band = ladder[bisect_left(ladder, True, hi=best, key=lambda band: peak(band) <= budget)]
-                return _finish(
-                    traced,
-                    sizer,
-                    stages,
-                    band,
-                    Plan(budget, peak(band), untouched, workspace),
-                    [*map(bound, peaks[band])],
-                )
+            band, peaks = _widest_band(sizer, stages, budget, bound)
+            peak = max(peaks, default=bound(0))
+            if peak <= budget:
+                return _finish(traced, sizer, stages, band, Plan(budget, peak, untouched, workspace), peaks)
+            smallest = min(smallest, peak)
     if smallest == _NEVER:
         raise ValueError("a tensor cannot be cut into pieces of fewer than 2^31 elements; split the batch")
     raise BudgetError(budget, smallest)

@@ -25,10 +25,8 @@ def _convolution(op: Any, given: Arguments, spec: Spec) -> Sequence[Node]:
     x, weight, dims = given["input"], given["weight"], len(given["weight"].shape) - 2
     transposed = given.get("transposed", "transpose" in op.__name__)
     stride, dilation = _each(given["stride"], dims), _each(given["dilation"], dims)
-    reaches, padding = (
-        [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)],
-        given["padding"],
-    )
+    reaches = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+    padding = given["padding"]
     if isinstance(padding, str):
         padding = [reach // 2 if padding == "same" else 0 for reach in reaches]
     if min(padding) < 0:
@@ -91,12 +89,8 @@ def _upsample(op: Any, given: Arguments, spec: Spec) -> Sequence[Node]:
 
 def _pool(op: Any, given: Arguments, spec: Spec) -> Sequence[Node]:
     dims = int(op.overloadpacket.__name__[-2])
-    lists = (
-        given["kernel_size"],
-        given["stride"] or given["kernel_size"],
-        given["padding"],
-        given.get("dilation", 1),
-    )
+    kernel = given["kernel_size"]
+    lists = kernel, given["stride"] or kernel, given["padding"], given.get("dilation", 1)
     slabs = dict.fromkeys(range(len(spec.shape) - dims), Slab())
     for dim, (size, stride, pad, dilation) in enumerate(
         zip(*(_each(x, dims) for x in lists), strict=True), len(slabs)

@@ -44,22 +44,13 @@ def results_of(op: Any, described: tuple[Any, ...], _default_dtype: torch.dtype)
     tensors: list[torch.Tensor] = []
 
     def build(x: Any) -> Any:
+        if isinstance(x, torch.device):
+            return torch.device("meta")
         if type(x) is not Shape:
-            return (
-                torch.device("meta")
-                if isinstance(x, torch.device)
-                else [*map(build, x)]
-                if type(x) is tuple
-                else x
-            )
-        end = (
-            x.offset
-            + 1
-            + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True))
-        )
-        tensors.append(
-            torch.empty(end, dtype=x.dtype, device="meta").as_strided(x.shape, x.strides, x.offset)
-        )
+            return [*map(build, x)] if type(x) is tuple else x
+        shape, strides, offset, dtype, _ = x
+        last = offset + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        tensors.append(torch.empty(last + 1, dtype=dtype, device="meta").as_strided(shape, strides, offset))
         return tensors[-1]
 
     def describe(x: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from bitpress._core.checks import check_tensor, usable_device
+from bitpress._core.memory import CPU
 from bitpress.tiling.graph import Node, Ref, Source, Spec, in_order
 from bitpress.tiling.nodes.attention import Attention
 from bitpress.tiling.nodes.calls import Arguments, Call, Write, refs_in
@@ -56,11 +57,8 @@ class _Memory:
     """That a tensor and its views share. Its node changes with each in-place operator."""
 
     def __init__(self, node: Node, tracer: "_Tracer") -> None:
-        self.node, self.tracer, self.nbytes = (
-            node,
-            tracer,
-            0 if isinstance(node, Source) else node.spec.nbytes,
-        )
+        self.node, self.tracer = node, tracer
+        self.nbytes = 0 if isinstance(node, Source) else node.spec.nbytes
         tracer.held += self.nbytes
 
     def __del__(self) -> None:
@@ -182,21 +180,14 @@ class _Tracer(TorchDispatchMode):
                 raise RuntimeError(f"{op} would resize its output, which cannot be planned")
             return self._write(op, given, written)
         several = type(results) is list
-        if all(type(x) is not Shape or x.viewed is not None for x in (results if several else [results])):
-            views = [
-                _Traced(tensors[x.viewed or 0].memory, x) if type(x) is Shape else x
-                for x in (results if several else [results])
-            ]
+        each = results if several else [results]
+        if all(type(x) is not Shape or x.viewed is not None for x in each):
+            views = [_Traced(tensors[x.viewed or 0].memory, x) if type(x) is Shape else x for x in each]
             return _like(op, views) if several else views[0]
         if name not in RULES and op._can_decompose():
             return self._decompose(op, args, kwargs)
-        devices = [
-            given.get("device"),
-            *(x.device for x in tensors if x.is_cuda),
-            *(x.device for x in tensors),
-            "cpu",
-        ]
-        device, arguments = torch.device(next(filter(None, devices))), _as_refs(given)
+        devices = [x.device for x in tensors if x.is_cuda] or [x.device for x in tensors] or [CPU]
+        device, arguments = torch.device(given.get("device") or devices[0]), _as_refs(given)
         if not several:
             results = _as_on_device(name, results, tensors, device)
             return self._record(
@@ -277,13 +268,9 @@ def _describe(x: Any) -> Any:
 
 def _as_refs(given: Arguments) -> Arguments:
     def convert(x: Any) -> Any:
-        return (
-            Ref(x.memory.node, *x.layout_of[:3])
-            if type(x) is _Traced
-            else [*map(convert, x)]
-            if type(x) is list
-            else x
-        )
+        if type(x) is _Traced:
+            return Ref(x.memory.node, *x.layout_of[:3])
+        return [*map(convert, x)] if type(x) is list else x
 
     return {name: convert(x) for name, x in given.items()}
 

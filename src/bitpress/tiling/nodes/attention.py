@@ -51,10 +51,8 @@ class Attention(Node):
         row = v.shape[-1] * item + 16 + q.shape[-1] * item * _is_loose(q)
         pair = self.keys * item * sum(x.shape[-1] for x in (k, v) if _is_loose(x))
         if not fused:  # scores, their softmax and its guard; inputs in float32, and the keys scaled
-            row, pair = (
-                row + self.keys * (2 * wide + 1) + 2 * channels * wide,
-                pair + 2 * self.keys * channels * wide,
-            )
+            row += self.keys * (2 * wide + 1) + 2 * channels * wide
+            pair += 2 * self.keys * channels * wide
         elif self.spec.device.type == "cuda":  # sums in float32, where they do not fit in registers
             row += 4 * v.shape[-1] * (v.shape[-1] > 128)
         elif item == 2:

@@ -14,19 +14,8 @@ from bitpress.tiling.sizes import SAME, Slab
 Arguments = dict[str, Any]  # by the names in an operator's schema, with a Ref for each tensor
 
 PRODUCTS = {"linear", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
-_LEAN = PRODUCTS | {
-    "arange",
-    "zeros",
-    "ones",
-    "full",
-    "empty",
-    "randn",
-    "rand",
-    "embedding",
-    "index_select",
-    "gather",
-    "flip",
-}
+_LEAN = PRODUCTS | {"arange", "zeros", "ones", "full", "empty", "randn", "rand"}
+_LEAN |= {"embedding", "index_select", "gather", "flip"}
 _LEAN |= {"_adaptive_avg_pool2d", "_softmax", "softmax", "repeat", "copy_", "fill_", "zero_", "_to_copy"}
 # On a GPU these hold values and 64-bit indices several times over.
 _SORTS = {"sort", "argsort", "msort", "median", "nanmedian", "mode", "quantile", "nanquantile", "topk"}

@@ -50,11 +50,8 @@ def _layout(windows: tuple[Window, ...], source: Ints, result: Ints, axis: int, 
         for edge, size in ((0, begin), (end, shape[dim] - end)):
             if size:
                 zeros.append(((*box[:dim], size, *box[dim + 1 :]), offset + edge * strides[dim]))
-        box[dim], steps[dim], offset = (
-            end - begin,
-            strides[dim] * window.spread,
-            offset + begin * strides[dim],
-        )
+        box[dim], steps[dim] = end - begin, strides[dim] * window.spread
+        offset += begin * strides[dim]
         if dim != axis and high - low < source[dim]:
             crops.append((dim, low, high - low))
     spreads = any(window.spread > 1 for window in windows)
