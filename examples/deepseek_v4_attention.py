@@ -65,15 +65,9 @@ class ServedAttention:
         cosine, sine = self.cos_sin[positions].unbind(1)
 
         # A window row is an entry that pools one token.
+        norm = layer.kv_norm.weight, layer.config.rms_norm_eps
         kv.compressor_postprocess_scatter(
-            *(
-                layer.kv_proj(hidden),
-                None,
-                layer.kv_norm.weight,
-                layer.config.rms_norm_eps,
-                self.cos_sin,
-                positions,
-            ),
+            *(layer.kv_proj(hidden), None, *norm, self.cos_sin, positions),
             *(448, 64, self.window.data, self._int32(counts), self._int32([0, *accumulate(counts)])),
             *(self._int32(starts), table, positions >= 0, PAGE, self.window.cache_scale_type, False),
         )
@@ -143,11 +137,8 @@ def run_transformers(layer_type, length, device):
     )
     model(inputs_embeds=torch.randn(2, length, 64, device=device), use_cache=False)
     turns = model.rotary_emb(seen[0], torch.arange(length + PAGE, device=device)[None], layer.rope_layer_type)
-    return (
-        layer,
-        *seen,
-        torch.stack(turns, 2)[0, :, :, :: turns[0].shape[-1] // 32],
-    )  # some releases give each twice
+    step = turns[0].shape[-1] // 32  # some releases give each angle twice
+    return layer, *seen, torch.stack(turns, 2)[0, :, :, ::step]
 
 
 @torch.no_grad()

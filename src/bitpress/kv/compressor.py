@@ -59,11 +59,8 @@ class Compressor:
     ) -> None:
         check_cache(cache, "cache", getattr(cache, "head_dim", 0))
         device, width = cache.data.device, cache.head_dim
-        ape, gains, table = (
-            dense(ape, "ape"),
-            dense(rms_weight, "rms_weight"),
-            dense(cos_sin_table, "cos_sin_table"),
-        )
+        ape, gains = dense(ape, "ape"), dense(rms_weight, "rms_weight")
+        table = dense(cos_sin_table, "cos_sin_table")
         expect(facts(ape), "ape", device, (ANY, ANY))
         expect(facts(ape), "ape", device, (ANY, check_sizes(len(ape), width)))
         expect(facts(gains), "rms_weight", device, (width,))
@@ -80,10 +77,8 @@ class Compressor:
         self._weights = *(x.detach().to(torch.float32, copy=True) for x in (ape, gains)), table.detach()
         self._settings = cache.layout, width, cache.tokens_per_block, float(rms_eps), bool(hadamard)
         self._state = State.zeros(max_sequences, self.ratio, width, draft_tokens, dtype, device)
-        with torch.inference_mode(False):
-            self._faults = torch.zeros(
-                max_sequences + 1, dtype=torch.int32, device=device
-            )  # the last is for no slot
+        with torch.inference_mode(False):  # a fault for each slot, and one for those that do not exist
+            self._faults = torch.zeros(max_sequences + 1, dtype=torch.int32, device=device)
         self._rings_heard = step.alarm(cache.data.is_cuda).rings()
 
     @property

@@ -70,10 +70,8 @@ def _scores_into(
     scale: float | None,
 ) -> None:
     q, weights, lengths = dense(q, "q"), dense(weights, "weights", 2), dense(lengths, "lengths", 4)
-    sequences, table = (
-        None if sequences is None else dense(sequences, "sequences", 4),
-        in_rows(table, "block_table", 4),
-    )
+    sequences = None if sequences is None else dense(sequences, "sequences", 4)
+    table = in_rows(table, "block_table", 4)
     scale = max(q.shape[1] * _WIDTH, 1) ** -0.5 if scale is None else float(scale)
     known = *map(facts, (q, weights, lengths, keys, table)), None if sequences is None else facts(sequences)
     geometry, start = _plan(*known, layout, page_rows, out.shape[1], scale)
@@ -116,16 +114,7 @@ def _plan(
     span = max(-(-columns // (max(wanted, 1) * tile)), 1) * tile
     sizes = tokens, heads, table[2][0], columns, span, kinds.float_bits(scale)
     padded = max(power_of_two(heads), 16)
-    constants = (
-        FLOATS[q[1]],
-        FLOATS[weights[1]],
-        layout,
-        page_rows,
-        geometry.align,
-        padded,
-        in_e4m3,
-        tile,
-    )
+    constants = FLOATS[q[1]], FLOATS[weights[1]], layout, page_rows, geometry.align, padded, in_e4m3, tile
     programs = tokens * -(-columns // span)
     return geometry, bind(device, "scores.SCORES", programs, (sizes, geometry.sizes(table)), constants)
 

@@ -27,9 +27,9 @@ def prepare(
     columns: int,
     row_step: int,
     k: int,
-    largest: bool = True,
-    result: int = job.INDICES,
-    inner: int = 1,
+    largest: bool,
+    result: int,
+    inner: int,
     length_bytes: int = 0,
     pages: tuple[int, int, int] = (0, 0, 0),
 ) -> launch.Start | None:
@@ -53,11 +53,8 @@ def prepare(
         constants = (*common, lanes, samples, run, capacity, chosen, int(split))
         kernels, grids = [module.SELECT], [rows]
         if split:
-            kernels, grids, lists_at = (
-                [module.SIEVE, *kernels],
-                [programs, *grids],
-                4 * programs + -4 * programs % 256,
-            )
+            kernels, grids = [module.SIEVE, module.SELECT], [programs, rows]
+            lists_at = 4 * programs + -4 * programs % 256
             rooms_at = lists_at + 8 * capacity * programs
         rooms = 0 if machine.shared_bytes else programs * job.room_bytes(lanes, chosen, capacity)
         scratch_bytes = rooms_at + rooms

@@ -28,8 +28,6 @@ def topk_indices(
         found = None if lengths is None else index < lengths[rows, None]
         if page_table is not None:
             page = page_table[rows].gather(1, index // page_size)
-            index, found = (
-                page * page_size + index % page_size,
-                page >= 0 if found is None else found & (page >= 0),
-            )
+            index = page * page_size + index % page_size
+            found = page >= 0 if found is None else found & (page >= 0)
         out[rows, :wanted] = index if found is None else index.where(found, -1)

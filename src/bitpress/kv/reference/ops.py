@@ -18,10 +18,8 @@ def reduction(tensors: tuple[torch.Tensor, ...], starts: torch.Tensor, batch: in
         if not (0 <= start < length <= 1 << 30 and 0 <= row <= len(kv_score) - (length - start)):
             continue
         for entry in range(start // ratio, (length - 1) // ratio + 1, pooling.PIECE // ratio):
-            first, stop = (
-                max(pooling.first_needed(entry, ratio), 0),
-                min(entry * ratio + pooling.PIECE, length),
-            )
+            first = max(pooling.first_needed(entry, ratio), 0)
+            stop = min(entry * ratio + pooling.PIECE, length)
             positions, old = torch.arange(first, stop, device=ape.device), max(start - first, 0)
             found = [
                 pages.find(table[b], positions, pool.shape[1], len(pool))
@@ -41,11 +39,8 @@ def reduction(tensors: tuple[torch.Tensor, ...], starts: torch.Tensor, batch: in
                 )
             if stop // ratio > entry:
                 whole = paged[: len(rows[0])].view(-1, ratio).all(1)
-                whole = (
-                    whole & whole.roll(1).index_fill(0, whole.new_zeros(1).long(), True)
-                    if ratio == 4
-                    else whole
-                )
+                if ratio == 4:  # an entry also pools the window before its own
+                    whole = torch.cat([whole[:1], whole[1:] & whole[:-1]])
                 pooled = pooling.pool(rows[0], rows[1], entry, ratio)
                 target = torch.arange(len(pooled), device=ape.device) + (out_row + entry - start // ratio)
                 inside = whole[-len(pooled) :] & (target >= 0) & (target < len(output))

@@ -21,10 +21,8 @@ def _planes(cache: torch.Tensor, geometry: Geometry) -> tuple[torch.Tensor, torc
     """The data and the scales, each of shape (pages, rows, bytes)."""
     layout, width, rows, pages, step = geometry
     data, scales = job.data_bytes(layout, width), job.scale_bytes(layout, width)
-    whole, first = (
-        cache.new_empty(0, dtype=torch.uint8).set_(cache.untyped_storage()),
-        cache.storage_offset() * cache.itemsize,
-    )
+    whole = cache.new_empty(0, dtype=torch.uint8).set_(cache.untyped_storage())
+    first = cache.storage_offset() * cache.itemsize
     return (
         whole.as_strided((pages, rows, data), (step, data, 1), first),
         whole.as_strided((pages, rows, scales), (step, scales, 1), first + rows * data),

@@ -80,14 +80,9 @@ def step(
         if first < stop:
             due = torch.arange(first, stop, device=ape.device)
             page, place, exists = pages.find(block_table[b], due, geometry.rows, geometry.pages)
-            if (
-                fault := job.NO_POSITION
-                if (stop - 1) * ratio >= len(cos_sin)
-                else 0
-                if exists.all()
-                else job.NO_PAGE
-            ):
-                faults[slot] = fault
+            too_late = (stop - 1) * ratio >= len(cos_sin)
+            if too_late or not exists.all():
+                faults[slot] = job.NO_POSITION if too_late else job.NO_PAGE
                 continue
             for entry in range(first, stop, pooling.PIECE // ratio):
                 some = slice(entry - first, entry - first + pooling.PIECE // ratio)
