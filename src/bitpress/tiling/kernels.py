@@ -75,11 +75,8 @@ def convolution_kernel(
     """
     x, weight, bias, out = addresses
     pixels, frames, rows, columns, groups, inputs, outputs = sizes
-    inputs, outputs, blocks = (
-        inputs.to(tl.int32),
-        outputs.to(tl.int32),
-        tl.cdiv(outputs.to(tl.int32), OUTPUTS),
-    )
+    inputs, outputs = inputs.to(tl.int32), outputs.to(tl.int32)
+    blocks = tl.cdiv(outputs, OUTPUTS)
     program, groups = tl.program_id(0), groups.to(tl.int32)
     channel, group = program % blocks * OUTPUTS + tl.arange(0, OUTPUTS), program // blocks % groups
     pixel = program // (blocks * groups) * PIXELS + tl.arange(0, PIXELS)
@@ -98,9 +95,7 @@ def convolution_kernel(
             total += a.to(tl.float32) * b.to(tl.float32)[None, :]
     else:
         for step in tl.range(0, tl.cdiv(TAPS * inputs, INPUTS), num_stages=STAGES):
-            if (
-                IN_ALIGN > 1
-            ):  # the channels are whole blocks; all taps of one come first, for the cache's sake
+            if IN_ALIGN > 1:  # channels in whole blocks; all taps of one come first, for the cache's sake
                 tap, block = step % TAPS, step // TAPS * INPUTS
                 offset = _tap_offset(tap, tap_steps, HEIGHT, WIDTH) + block
                 a = load_floats(_tile(x, first + offset, k, KIND, IN_ALIGN, ARCH), None, KIND, ARCH)
@@ -109,10 +104,8 @@ def convolution_kernel(
                 )
             else:
                 flat = step * INPUTS + k
-                offset, exists = (
-                    _tap_offset(flat // inputs, tap_steps, HEIGHT, WIDTH) + flat % inputs,
-                    (flat < TAPS * inputs)[None, :],
-                )
+                offset = _tap_offset(flat // inputs, tap_steps, HEIGHT, WIDTH) + flat % inputs
+                exists = (flat < TAPS * inputs)[None, :]
                 a = load_floats(_tile(x, first, offset, KIND, 1, ARCH), exists, KIND, ARCH)
                 b = load_floats(_tile(weight, filters, flat, KIND, 1, ARCH), exists, KIND, ARCH)
             total = tl.dot(
@@ -123,13 +116,8 @@ def convolution_kernel(
         pointer(bias, stored_type(KIND, ARCH)) + channel, is_channel & (bias != 0), KIND, ARCH
     )
     places = _tile(out, pixel.to(tl.int64) * (groups * outputs), channel, KIND, OUT_ALIGN, ARCH)
-    store_floats(
-        places,
-        total + added.to(tl.float32)[None, :],
-        (pixel < pixels)[:, None] & is_channel[None, :],
-        KIND,
-        ARCH,
-    )
+    total += added.to(tl.float32)[None, :]
+    store_floats(places, total, (pixel < pixels)[:, None] & is_channel[None, :], KIND, ARCH)
 
 
 @triton.jit
@@ -146,20 +134,15 @@ def moments_kernel(
     x, sums = addresses
     pixels, channels, parts = sizes
     blocks = tl.cdiv(channels, CHANNELS)
-    channel, place = (
-        (tl.program_id(0) % blocks).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS),
-        tl.program_id(0) // blocks,
-    )
+    channel = (tl.program_id(0) % blocks).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS)
+    place = tl.program_id(0) // blocks
     start, at, is_channel = place // parts * pixels, place % parts * PIXELS, _below(channel, channels, ALIGN)
     # Around the mean of the band's first pixels, float32 is enough.
     pixel = tl.arange(0, PIXELS)
     some = _tile(x, (start + pixel % pixels) * channels, channel, KIND, ALIGN, ARCH)
     middle = tl.sum(load_floats(some, is_channel[None, :], KIND, ARCH).to(tl.float32), 0) / PIXELS
-    first, second, count = (
-        tl.zeros((PIXELS, CHANNELS), tl.float32),
-        tl.zeros((PIXELS, CHANNELS), tl.float32),
-        at * 0,
-    )
+    first, second = tl.zeros((PIXELS, CHANNELS), tl.float32), tl.zeros((PIXELS, CHANNELS), tl.float32)
+    count = at * 0
     while at < pixels:
         inside = (at + pixel < pixels)[:, None] & is_channel[None, :]
         tile = load_floats(
@@ -168,11 +151,8 @@ def moments_kernel(
         rest = tl.where(inside, tile.to(tl.float32) - middle[None, :], 0.0)
         first, second = first + rest, second + rest * rest
         at, count = at + parts * PIXELS, count + tl.minimum(pixels - at, PIXELS)
-    mean, total, squares = (
-        middle.to(tl.float64),
-        tl.sum(first, 0).to(tl.float64),
-        tl.sum(second, 0).to(tl.float64),
-    )
+    mean = middle.to(tl.float64)
+    total, squares = tl.sum(first, 0).to(tl.float64), tl.sum(second, 0).to(tl.float64)
     own = pointer(sums, tl.float64) + place * 2 * channels + channel
     before = tl.load(own, is_channel), tl.load(own + channels, is_channel)
     tl.debug_barrier()
@@ -198,11 +178,8 @@ def affine_kernel(
     pixels, channels, coefficient_step, floor_bits = sizes
     blocks, tiles = tl.cdiv(channels, CHANNELS).to(tl.int32), tl.cdiv(pixels, PIXELS).to(tl.int32)
     channel, tile = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(0) // blocks
-    item, pixel, is_channel = (
-        tile // tiles,
-        tile % tiles * PIXELS + tl.arange(0, PIXELS),
-        _below(channel, channels, ALIGN),
-    )
+    item, pixel = tile // tiles, tile % tiles * PIXELS + tl.arange(0, PIXELS)
+    is_channel = _below(channel, channels, ALIGN)
     rows, inside = (item * pixels + pixel) * channels, (pixel < pixels)[:, None] & is_channel[None, :]
     y = load_floats(_tile(x, rows, channel, KIND, ALIGN, ARCH), inside, KIND, ARCH).to(tl.float32)
     scale = tl.load(pointer(scales, tl.float32) + item * coefficient_step + channel, is_channel)

@@ -73,9 +73,8 @@ def _hand_over(room: tl.tensor, shares: tl.tensor, kept: tl.tensor, ARCH: tl.con
     shared.write("st.shared.u16", places, shares.to(tl.uint16, bitcast=True).to(tl.uint32), places >= 0)
     shared.store(row, as_bits(kept), row >= 0, ARCH)
     tl.debug_barrier()
-    return shared.load(places, 16).to(tl.uint16).to(shares.dtype, bitcast=True), as_float(
-        shared.load(row, 32)
-    )
+    shares = shared.load(places, 16).to(tl.uint16).to(shares.dtype, bitcast=True)
+    return shares, as_float(shared.load(row, 32))
 
 
 @triton.jit
@@ -146,13 +145,13 @@ def attention_kernel(
             x = tiles.read_entries(rows, WIDTH, ENTRY_LAYOUT, KIND, ALIGN, ARCH)
         else:
             x = tiles.read_entries(rows, WIDTH, WINDOW_LAYOUT, KIND, ALIGN, ARCH)
-        logits = tl.where(rows[2][None, :], tiles.product(q, tl.trans(x), None, ARCH) * scale, float("-inf"))
+        logits = tl.where(rows[2][None, :], tiles.product(q, tl.trans(x), None) * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         kept, shares = tl.exp2(top - finite(new_top)), tl.exp2(logits - finite(new_top)[:, None])
         top, weight, shares = new_top, weight * kept + tl.sum(shares, 1), shares.to(q.dtype)
         if HEADS == 64:
             shares, kept = _hand_over(room + 16 * LANES, shares, kept, ARCH)
-        total = tiles.product(shares, x, total * kept[:, None], ARCH)
+        total = tiles.product(shares, x, total * kept[:, None])
 
     head = opaque(band, ARCH) + tl.arange(0, HEADS)  # or the addresses of q would be held until here
     total *= (1 / tl.where(weight == 0, 1.0, weight))[:, None]
@@ -172,10 +171,8 @@ def join_kernel(
     out, scratch = addresses
     BYTES: tl.constexpr = WIDTH * (QUERY % kinds.WIDTHS) // 8
     head, splits = tl.program_id(0).to(tl.int64), sizes[0]
-    rows, channel = (
-        scratch + head * splits * (BYTES + 32),
-        tl.arange(0, WIDTH // CHANNELS) * (CHANNELS * BYTES // WIDTH),
-    )
+    rows = scratch + head * splits * (BYTES + 32)
+    channel = tl.arange(0, WIDTH // CHANNELS) * (CHANNELS * BYTES // WIDTH)
     wait_for_previous(ARCH)
     results: Words = ()
     top = tl.full(channel.shape, float("-inf"), tl.float32)

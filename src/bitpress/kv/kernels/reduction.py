@@ -92,10 +92,8 @@ def _take_slots(
     for i in tl.static_range(FOLD):
         row = tokens + (first + i - start) * token_step + (column + i // 4 * HALF) * IN
         new = (first + i >= start) & (first + i < length)
-        value, gate = (
-            load_channels(row, new, INPUT, ARCH),
-            load_channels(row + (WIDTH + HALF) * IN, new, INPUT, ARCH),
-        )
+        value = load_channels(row, new, INPUT, ARCH)
+        gate = load_channels(row + (WIDTH + HALF) * IN, new, INPUT, ARCH)
         fresh += ((value, gate, new),)
     found: Words = ()
     for i in tl.static_range(0, FOLD, RUN):
@@ -141,9 +139,8 @@ def reduction_kernel(
 ) -> None:
     kv_score, ape, paged_kv, paged_score, table_kv, table_score, output = addresses[:7]
     kv_lens, cu_seq_lens, cu_kv_comp, start_pos = addresses[7:]
-    batch, tokens, token_step, output_rows, output_step, next_n, shares = (
-        sizes  # a sequence's tasks, or span_bits
-    )
+    # `shares` is a sequence's tasks, or if RAGGED the `span_bits` of `find_task`.
+    batch, tokens, token_step, output_rows, output_step, next_n, shares = sizes
     TEAM: tl.constexpr = COLUMNS // CHANNELS
     CHUNKS: tl.constexpr = WIDTH // COLUMNS
     ENTRIES: tl.constexpr = GROUPS if RATIO == 4 else 1
@@ -184,46 +181,24 @@ def reduction_kernel(
             gate_sizes[4],
         )
 
-        entry, last = (
-            start // RATIO + turn * ENTRIES,
-            tl.where(real, (length - 1) // RATIO + (RATIO == 4), -1 << 31),
-        )
+        entry = start // RATIO + turn * ENTRIES
+        last = tl.where(real, (length - 1) // RATIO + (RATIO == 4), -1 << 31)
         while entry <= last:
             mine, sums = entry + group % ENTRIES, pooling.no_sums(GROUPS * TEAM)
             complete = (mine + 1) * RATIO <= length
             if RATIO == 4:
+                first = mine * 4 - 4
                 sums, paged = _take_slots(
-                    sums,
-                    mine * 4 - 4,
-                    complete,
-                    sequence,
-                    pools,
-                    INPUT,
-                    STATE,
-                    RATIO,
-                    WIDTH,
-                    PAGE,
-                    DECODE,
-                    ARCH,
+                    sums, first, complete, sequence, pools, INPUT, STATE, RATIO, WIDTH, PAGE, DECODE, ARCH
                 )
             else:
                 at, stop = entry * RATIO, tl.minimum((entry + 1) * RATIO, length)
                 closes, lacking = stop == at + RATIO, tl.zeros(lane.shape, tl.int32)
                 at = tl.where(closes, at, tl.maximum(at, start & -(GROUPS * FOLD)))
                 while at < stop:
+                    first = at + group * FOLD
                     sums, paged = _take_slots(
-                        sums,
-                        at + group * FOLD,
-                        complete,
-                        sequence,
-                        pools,
-                        INPUT,
-                        STATE,
-                        RATIO,
-                        WIDTH,
-                        PAGE,
-                        DECODE,
-                        ARCH,
+                        sums, first, complete, sequence, pools, INPUT, STATE, RATIO, WIDTH, PAGE, DECODE, ARCH
                     )
                     lacking, at = tl.where(paged, lacking, 1), at + GROUPS * FOLD
                 if closes:

@@ -42,16 +42,14 @@ def scores_kernel(
     wait_for_previous(ARCH)
     let_next_start(ARCH)
     sequence, real = find_sequence(sequences, token, tokens, batch)
-    stop = tl.minimum(tl.minimum(tl.load(pointer(lengths, tl.int32) + token), columns), first + span).to(
-        tl.int32
-    )
+    length = tl.load(pointer(lengths, tl.int32) + token)
+    stop = tl.minimum(tl.minimum(length, columns), first + span).to(tl.int32)
     if first < stop:
         head = tl.arange(0, HEADS)
         rows = queries + (token * heads + head) * (WIDTH * (QUERY % kinds.WIDTHS) // 8)
         q = tiles.load_rows(rows, head < heads, WIDTH, QUERY, ARCH)
-        weight = load_number(weights, token * heads + head, head < heads, WEIGHT, 0) * as_float(
-            scale_bits.to(tl.uint32)
-        )
+        weight = load_number(weights, token * heads + head, head < heads, WEIGHT, 0)
+        weight *= as_float(scale_bits.to(tl.uint32))
         cache = open_cache((keys, block_table), cache_sizes, sequence)
         if ARCH > 0:  # the first keys are on their way while the query is prepared
             early = first + tl.arange(0, KEYS)
@@ -73,7 +71,7 @@ def scores_kernel(
                 twice_relu = dots + tl.abs(dots)  # quicker than a maximum, and these are never infinite
             else:
                 k = tiles.read_entries(found, WIDTH, LAYOUT, operand_kind(QUERY, ARCH), ALIGN, ARCH)
-                dots = tiles.product(k, tl.trans(q), None, ARCH)
+                dots = tiles.product(k, tl.trans(q), None)
                 twice_relu, scale = tl.where(dots < 0, 0.0, dots * 2), 1.0
             terms = twice_relu * weight[None, :]
             if QUERY == kinds.F32:

@@ -18,7 +18,7 @@ RUN = tl.constexpr(16)
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`, with float32 operands at their full precision."""
     return tl.dot(a, b, total, input_precision="ieee")
 
