@@ -7,6 +7,7 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
+from bitpress._core.integers import power_of_two
 from bitpress._core.launch import Start
 from bitpress.kv import job
 from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
@@ -69,10 +70,8 @@ def _scores_into(
     scale: float | None,
 ) -> None:
     q, weights, lengths = dense(q, "q"), dense(weights, "weights", 2), dense(lengths, "lengths", 4)
-    sequences, table = (
-        None if sequences is None else dense(sequences, "sequences", 4),
-        in_rows(table, "block_table", 4),
-    )
+    sequences = None if sequences is None else dense(sequences, "sequences", 4)
+    table = in_rows(table, "block_table", 4)
     scale = max(q.shape[1] * _WIDTH, 1) ** -0.5 if scale is None else float(scale)
     known = *map(facts, (q, weights, lengths, keys, table)), None if sequences is None else facts(sequences)
     geometry, start = _plan(*known, layout, page_rows, out.shape[1], scale)
@@ -114,17 +113,8 @@ def _plan(
     wanted = -(-_PROGRAMS_EACH * machine.processors // max(tokens, 1))  # programs for a token
     span = max(-(-columns // (max(wanted, 1) * tile)), 1) * tile
     sizes = tokens, heads, table[2][0], columns, span, kinds.float_bits(scale)
-    padded = max(1 << (heads - 1).bit_length(), 16)
-    constants = (
-        FLOATS[q[1]],
-        FLOATS[weights[1]],
-        layout,
-        page_rows,
-        geometry.align,
-        padded,
-        in_e4m3,
-        tile,
-    )
+    padded = max(power_of_two(heads), 16)
+    constants = FLOATS[q[1]], FLOATS[weights[1]], layout, page_rows, geometry.align, padded, in_e4m3, tile
     programs = tokens * -(-columns // span)
     return geometry, bind(device, "scores.SCORES", programs, (sizes, geometry.sizes(table)), constants)
 

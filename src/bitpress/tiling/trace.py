@@ -12,7 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from bitpress._core.checks import check_tensor
+from bitpress._core.checks import check_tensor, usable_device
+from bitpress._core.memory import CPU
 from bitpress.tiling.graph import Node, Ref, Source, Spec, in_order
 from bitpress.tiling.nodes.attention import Attention
 from bitpress.tiling.nodes.calls import Arguments, Call, Write, refs_in
@@ -56,11 +57,8 @@ class _Memory:
     """That a tensor and its views share. Its node changes with each in-place operator."""
 
     def __init__(self, node: Node, tracer: "_Tracer") -> None:
-        self.node, self.tracer, self.nbytes = (
-            node,
-            tracer,
-            0 if isinstance(node, Source) else node.spec.nbytes,
-        )
+        self.node, self.tracer = node, tracer
+        self.nbytes = 0 if isinstance(node, Source) else node.spec.nbytes
         tracer.held += self.nbytes
 
     def __del__(self) -> None:
@@ -121,11 +119,16 @@ class _Tracer(TorchDispatchMode):
         return traced
 
     def _traced(self, x: Any) -> Any:
+        if isinstance(x, torch.device):
+            return self.device if x.type == "meta" else usable_device(x)
         if type(x) is _Traced or not isinstance(x, torch.Tensor):
             return [*map(self._traced, x)] if isinstance(x, list | tuple) else x
         if id(x) not in self.constants:
             self.constants[id(x)] = self.source(x)
         return self.constants[id(x)]
+
+    def _off_meta(self, x: Any) -> Any:
+        return self._traced(x) if isinstance(x, torch.device) or getattr(x, "is_meta", False) else x
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         names, defaults, written = schema_of(op)
@@ -157,7 +160,8 @@ class _Tracer(TorchDispatchMode):
             with self:
                 return torch.cat([x.unsqueeze(given["dim"]) for x in args[0]], given["dim"])
         if op.overloadpacket in _BY_DEVICE:
-            return self._decompose(op, args, kwargs)
+            placed = {key: self._off_meta(x) for key, x in kwargs.items()}
+            return self._decompose(op, [*map(self._off_meta, args)], placed)
         try:
             described: Any = tuple((key, type(x), _describe(x)) for key, x in given.items())
             results = results_of(op, described, torch.get_default_dtype())
@@ -176,23 +180,14 @@ class _Tracer(TorchDispatchMode):
                 raise RuntimeError(f"{op} would resize its output, which cannot be planned")
             return self._write(op, given, written)
         several = type(results) is list
-        if all(type(x) is not Shape or x.viewed is not None for x in (results if several else [results])):
-            views = [
-                _Traced(tensors[x.viewed or 0].memory, x) if type(x) is Shape else x
-                for x in (results if several else [results])
-            ]
+        each = results if several else [results]
+        if all(type(x) is not Shape or x.viewed is not None for x in each):
+            views = [_Traced(tensors[x.viewed or 0].memory, x) if type(x) is Shape else x for x in each]
             return _like(op, views) if several else views[0]
         if name not in RULES and op._can_decompose():
             return self._decompose(op, args, kwargs)
-        devices = [
-            given.get("device"),
-            *(x.device for x in tensors if x.is_cuda),
-            *(x.device for x in tensors),
-            "cpu",
-        ]
-        device, arguments = torch.device(next(filter(None, devices))), _as_refs(given)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        devices = [x.device for x in tensors if x.is_cuda] or [x.device for x in tensors] or [CPU]
+        device, arguments = torch.device(given.get("device") or devices[0]), _as_refs(given)
         if not several:
             results = _as_on_device(name, results, tensors, device)
             return self._record(
@@ -273,13 +268,9 @@ def _describe(x: Any) -> Any:
 
 def _as_refs(given: Arguments) -> Arguments:
     def convert(x: Any) -> Any:
-        return (
-            Ref(x.memory.node, *x.layout_of[:3])
-            if type(x) is _Traced
-            else [*map(convert, x)]
-            if type(x) is list
-            else x
-        )
+        if type(x) is _Traced:
+            return Ref(x.memory.node, *x.layout_of[:3])
+        return [*map(convert, x)] if type(x) is list else x
 
     return {name: convert(x) for name, x in given.items()}
 

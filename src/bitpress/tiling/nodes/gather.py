@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from bitpress._core import backend
-from bitpress._core.lazy import load
+from bitpress.tiling import launch
 from bitpress.tiling.copies import copy
 from bitpress.tiling.graph import Ints, dense
 from bitpress.tiling.sizes import Window
@@ -50,11 +50,8 @@ def _layout(windows: tuple[Window, ...], source: Ints, result: Ints, axis: int, 
         for edge, size in ((0, begin), (end, shape[dim] - end)):
             if size:
                 zeros.append(((*box[:dim], size, *box[dim + 1 :]), offset + edge * strides[dim]))
-        box[dim], steps[dim], offset = (
-            end - begin,
-            strides[dim] * window.spread,
-            offset + begin * strides[dim],
-        )
+        box[dim], steps[dim] = end - begin, strides[dim] * window.spread
+        offset += begin * strides[dim]
         if dim != axis and high - low < source[dim]:
             crops.append((dim, low, high - low))
     spreads = any(window.spread > 1 for window in windows)
@@ -96,7 +93,7 @@ def gather(
             corner += piece.shape[joined] * steps[joined]
     if steps == strides and len(placed) + len(zeros) > 1 and backend.uses_triton(like.device):
         # One launch for all, since the host's time for each is what a small band costs.
-        launch, item = load("bitpress.tiling.launch"), like.element_size()
+        item = like.element_size()
         together, rest = list[tuple[int, torch.Tensor]](), list[tuple[int, torch.Tensor]]()
         for offset, x in placed:
             fits = x.dtype is like.dtype and _has_aligned_pixels(x.shape, x.stride(), shape[1], item)
