@@ -75,10 +75,28 @@ def test_shapes_and_strides(device):
     check_indices(torch.randn(2, 6000, device=device), 5000, torch.tensor([6000, 10], device=device))
 
 
-@given(st.sampled_from(list(SCORES)), st.sampled_from(FLOATS), st.integers(1, 300), st.integers(1, 400))
-@settings(max_examples=60)
+@given(st.sampled_from(list(SCORES)), st.sampled_from(FLOATS), st.integers(1, 3000), st.integers(1, 400))
+@settings(max_examples=300)
 def test_any_scores_on_the_cpu(kind, dtype, columns, k):
     check_indices(SCORES[kind]((3, columns)).to(dtype), k, torch.randint(columns + 2, (3,)))
+
+
+def test_rows_that_threads_share():
+    check_indices(torch.randn(7, 100_003).half(), 333, torch.randint(100_003, (7,)))
+
+
+def test_plain_pytorch_gives_the_same_pages(triton_device, monkeypatch):
+    x, lengths, table = (
+        torch.randn(3, 700).round(),
+        torch.tensor([700, 9, 333]),
+        torch.randint(-1, 50, (3, 60)),
+    )
+    monkeypatch.setattr(plan, "choose", lambda *_: None)
+    x, lengths, table = (part.to(triton_device) for part in (x, lengths, table))
+    plain = expected_indices(x, 64, lengths).long()
+    pages = table.cpu().gather(1, plain.clamp(min=0) // 12)
+    expected = torch.where((plain < 0) | (pages < 0), -1, pages * 12 + plain % 12).int().sort().values
+    assert_same(bp.topk_indices(x, 64, lengths, page_table=table, page_size=12).sort().values, expected)
 
 
 def test_torch_compile(device):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from bitpress._core import backend
-from bitpress._core.checks import Facts, checked_facts, float_kind
+from bitpress._core.checks import FLOATS, Facts, checked_facts, float_kind
 from bitpress._core.graphs import is_observed, register
 from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
 from bitpress.select import job, launch, reference
 
@@ -22,7 +23,8 @@ class _Call(NamedTuple):
     rows: int
     copies_scores: bool  # whose rows must first be laid out one after another
     copies_table: bool
-    start: Start | None
+    start: Start | None  # of the Triton kernels
+    cpu_sizes: tuple[int, ...]
 
 
 def topk_indices(
@@ -99,12 +101,13 @@ def _plan(k: int, page_size: int | None, scores: Facts, lengths: Facts | None, t
     page_step = 0 if table is None else launch.find_rows(*table[2:], len(shape) - 1)[1]
     if table is not None and page_size is not None:
         pages = table[1].itemsize, operator.index(page_size), table[2][-1] if page_step is None else page_step
+    sizes = shape[-1], shape[-1] if step is None else step, k
+    length_bytes = 0 if lengths is None else lengths[1].itemsize
     if backend.uses_triton(device) and rows and k:
-        sizes = rows, shape[-1], shape[-1] if step is None else step, k
-        length_bytes = 0 if lengths is None else lengths[1].itemsize
-        start = launch.prepare(device, dtype, *sizes, True, job.INDICES, 1, length_bytes, pages)
+        start = launch.prepare(device, dtype, rows, *sizes, True, job.INDICES, 1, length_bytes, pages)
+    cpu_sizes = () if backend.uses_triton(device) else (FLOATS[dtype], *sizes, length_bytes, *pages)
     new_indices = allocator((*shape[:-1], k), torch.int32, device)
-    return _Call(new_indices, rows, step is None, page_step is None, start)
+    return _Call(new_indices, rows, step is None, page_step is None, start, cpu_sizes)
 
 
 def _fill(
@@ -115,13 +118,16 @@ def _fill(
     page_size: int | None,
     out: torch.Tensor,
 ) -> torch.Tensor:
-    _, rows, copies_scores, copies_table, start = call
+    _, rows, copies_scores, copies_table, start, cpu_sizes = call
     scores = scores.contiguous() if copies_scores else scores
     lengths = None if lengths is None else lengths.contiguous()
     page_table = page_table.contiguous() if page_table is not None and copies_table else page_table
+    at = 0 if lengths is None else lengths.data_ptr(), 0 if page_table is None else page_table.data_ptr()
     if start:
-        at = 0 if lengths is None else lengths.data_ptr(), 0 if page_table is None else page_table.data_ptr()
         start((scores.data_ptr(), *at, out.data_ptr(), 0, 0))
+    elif cpu_sizes:
+        owners = scores, lengths, page_table, out
+        load("bitpress.select.cpu").select((scores.data_ptr(), *at, out.data_ptr()), rows, cpu_sizes, owners)
     elif out.numel():
         lengths = None if lengths is None else lengths.view(rows)
         page_table = None if page_table is None else page_table.reshape(rows, page_table.shape[-1])

@@ -1,4 +1,4 @@
-"""`topk_indices` in plain PyTorch: for the CPU, and for sizes that the kernels do not serve."""
+"""`topk_indices` in plain PyTorch: for sizes that a GPU's kernels do not serve."""
 
 import torch
 
