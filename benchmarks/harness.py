@@ -30,19 +30,19 @@ def copies_to_rotate(nbytes):
     return max(1, min(100, 200 * MIB // nbytes))
 
 
-def _prepare(call):
+def prepare(call):
     getattr(call, "prepare", lambda: None)()
 
 
 def _events(calls, rounds, wait):
     for call in calls:
-        _prepare(call)
+        prepare(call)
         call()
     pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(max(rounds, len(calls)))]
     torch.cuda.synchronize()
     for i, (start, stop) in enumerate(pairs):
         if wait:
-            _prepare(calls[i % len(calls)])
+            prepare(calls[i % len(calls)])
             torch.cuda.synchronize()
         start.record()
         calls[i % len(calls)]()
@@ -81,7 +81,7 @@ def host(calls, rounds=7, warm=True):
     """Wall time on the CPU."""
     times = []
     for call in calls * (warm + -(-rounds // len(calls))):
-        _prepare(call)
+        prepare(call)
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

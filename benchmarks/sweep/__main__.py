@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ def seconds(call, way, device):
         if device == "cuda":
             torch.cuda.synchronize()
 
+    whole.prepare = partial(harness.prepare, call)
     first = harness.host([whole], 1)
     if way == "graph":
         return harness.graph([call] * max(1, min(20, int(PATIENCE / 20 / first))))
@@ -58,6 +60,7 @@ def peak_bytes(call, device):
 
 
 def check(case):
+    harness.prepare(case.other)
     got, expected = case.ours(), case.other()
     if case.error == 0:
         assert harness.same_bits(got, expected), case[:2]

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 
 import bitpress as bp
-from benchmarks.sweep.cases import CAPTURED, COMPILED, Case, copy_of, family, odd_shape, real
+from benchmarks import harness, peers
+from benchmarks.sweep.cases import CAPTURED, COMPILED, Case, family, odd_shape, real
 
 LEVELS = ("fast", "dense")
 BF16 = torch.bfloat16
@@ -19,16 +20,33 @@ def buffer_for(x):
 
 
 def coding(x, name, ways):
-    out, copy = torch.empty_like(x), copy_of(x)
+    """Streams are in row-major order, so the floor of a view is a copy to that order or from it."""
+    out, flat = torch.empty_like(x), x.contiguous()
     for level in LEVELS:
-        case = partial(Case, input=f"{name}, {level}", against="copy")
+        others = partial(x.clone, memory_format=torch.contiguous_format), flat.clone
+        others += partial(torch.empty_like(flat).copy_, x), partial(out.copy_, flat)
+        against = "copy"
+        if level == "dense" and x.is_cpu and x.is_floating_point() and peers.has_zipnn():
+            peer = peers.ZipNn(flat)
+            peer.encode.prepare()
+            peer.encode()
+            against, others = "ZipNN", (peer.encode, peer.decode) * 2
+        case = partial(Case, input=f"{name}, {level}", against=against)
         c, buffer = bp.compress(x, level), buffer_for(x)
-        yield case("compress", ours=partial(bp.compress, x, level), other=x.clone)
-        yield case("decompress", ours=partial(bp.decompress, c), other=x.clone, ways=CAPTURED, error=0)
-        yield case("compress_into", ours=partial(bp.compress_into, x, buffer, level), other=copy, ways=ways)
-        bp.compress_into(x, buffer, level)
-        restore = partial(bp.decompress_into, buffer, out, level)
-        yield case("decompress_into", ours=restore, other=copy, ways=ways)
+        encode, decode = (
+            partial(bp.compress_into, x, buffer, level),
+            partial(bp.decompress_into, buffer, out, level),
+        )
+        encode(), decode()
+        assert all(harness.same_bits(got, x) for got in (out, bp.decompress(c)))
+        yield case("compress", ours=partial(bp.compress, x, level), other=others[0])
+        yield case("decompress", ours=partial(bp.decompress, c), other=others[1], ways=CAPTURED)
+        yield case(
+            "compress_into", ours=encode, other=others[2], ways=ways if against == "copy" else CAPTURED
+        )
+        yield case(
+            "decompress_into", ours=decode, other=others[3], ways=ways if against == "copy" else CAPTURED
+        )
 
 
 @family((7_000, 3_100_000, 310_000_000, 3_100_000_000), (7_000, 2_100_000, 210_000_000, 2_100_000_000))
