@@ -336,6 +336,15 @@ def test_a_model_that_cannot_be_compressed_is_left_as_it_was(change, message):
     assert not any(isinstance(weight, SmallWeight) for weight in model.parameters())
 
 
+def test_a_lossless_model_that_cannot_be_quantized_is_left_as_it_was():
+    model, _ = tiny()
+    model.body[2].weight.data[0] = torch.inf
+    before = list(compress_model(model).parameters())
+    with pytest.raises(ValueError, match=r"body\.2\.weight holds NaN or infinite"):
+        compress_model(model, "int4")
+    assert all(now is then for now, then in zip(model.parameters(), before, strict=True))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="format must be one of"):
         compress_model(Tiny(), "int3")

@@ -67,12 +67,13 @@ def compress_model(
 
 def _check(target: Target) -> None:
     name, weight = target.name, target.weight.detach()
-    if isinstance(weight, SmallWeight):
+    if not isinstance(weight, SmallWeight):
+        if type(target.weight) is not torch.nn.Parameter:
+            raise TypeError(f"{name} is a {type(target.weight).__name__}, which cannot be compressed")
+        check_tensor(weight, name)
+        float_kind(weight.dtype, name)
+    elif weight._satisfies(target.traits.format):
         return
-    if type(target.weight) is not torch.nn.Parameter:
-        raise TypeError(f"{name} is a {type(target.weight).__name__}, which cannot be compressed")
-    check_tensor(weight, name)
-    float_kind(weight.dtype, name)
     if target.traits.format != "lossless" and not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"{name} holds NaN or infinite values, which cannot be quantized")
 
