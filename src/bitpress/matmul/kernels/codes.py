@@ -4,6 +4,8 @@ With PAIRED, 4-bit codes become pairs of KIND, columns k and k + 4 at once, and 
 the sums. Otherwise each weight goes through float32, as in an expansion.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,55 +16,54 @@ from bitpress._core.elements import pack, to_float, unpack, unpack_bytes, unpack
 from bitpress.quant.device_scales import block_of, scale_column, scale_row
 
 
+class Form(NamedTuple):
+    """The constants of `quantized_kernel` that its loads depend on."""
+
+    bits: int
+    aligned: int
+    tiles: int
+    scale_bytes: int
+    block_rows: int
+    block_columns: int
+    tiled: int
+    has_zero_points: int
+    groups: int
+    adjacent: int
+    x_rows: int
+    stages: int
+    scale_step: int
+
+
 @triton.jit
 def load_codes(
-    first: tl.tensor,
-    row_bytes: tl.tensor,
-    left: tl.tensor,
-    TILES: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    ARCH: tl.constexpr,
+    first: tl.tensor, row_bytes: tl.tensor, left: tl.tensor, FORM: tl.constexpr, ARCH: tl.constexpr
 ) -> Words:
     """A lane's 16 bytes of each tile. Each address goes on from the last, to save registers."""
     words: Words = ()
-    for _k in tl.static_range(TILES):
-        words += (load_ragged(first, left, None, 16 if ALIGNED else 1, ARCH),)
+    for _k in tl.static_range(FORM.tiles):
+        words += (load_ragged(first, left, None, 16 if FORM.aligned else 1, ARCH),)
         first += 8 * row_bytes
     return words
 
 
 @triton.jit
-def load_scales(
-    weight: Words,
-    origin: Words,
-    BITS: tl.constexpr,
-    TILES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> Words:
+def load_scales(weight: Words, origin: Words, FORM: tl.constexpr, ARCH: tl.constexpr) -> Words:
     """For each group of the 16 bytes of codes at `origin`, each tile's scale and any zero point."""
-    SCALE_BYTES: tl.constexpr = BLOCKS[0]
-    BLOCK_ROWS: tl.constexpr = BLOCKS[1]
-    BLOCK_COLUMNS: tl.constexpr = BLOCKS[2]
-    TILED: tl.constexpr = BLOCKS[3]
-    HAS_ZERO_POINTS: tl.constexpr = BLOCKS[4]
-    GROUPS: tl.constexpr = BLOCKS[5]
-    ADJACENT: tl.constexpr = BLOCKS[6]
     scales, zero_points, across = weight[1], weight[2], weight[6]
     row, byte, columns = origin
     found: Words = ()
-    for k in tl.static_range(1 if ADJACENT else GROUPS):
-        column = tl.minimum(byte * (8 // BITS) + k * (128 // BITS // GROUPS), columns - 1)
-        group = scale_column(block_of(column, BLOCK_COLUMNS), TILED)
+    for k in tl.static_range(1 if FORM.adjacent else FORM.groups):
+        column = tl.minimum(byte * (8 // FORM.bits) + k * (128 // FORM.bits // FORM.groups), columns - 1)
+        group = scale_column(block_of(column, FORM.block_columns), FORM.tiled)
         some: Words = ()
-        for t in tl.static_range(TILES):
-            if t == 0 or TILED or BLOCK_ROWS != 1:
-                place = scale_row(block_of(row + 8 * t, BLOCK_ROWS), across, TILED) + group
-                address = scales + place * SCALE_BYTES
+        for t in tl.static_range(FORM.tiles):
+            if t == 0 or FORM.tiled or FORM.block_rows != 1:
+                place = scale_row(block_of(row + 8 * t, FORM.block_rows), across, FORM.tiled) + group
+                address = scales + place * FORM.scale_bytes
             else:
-                place, address = place + 8 * across, address + 8 * SCALE_BYTES * across
-            bits = load(address, None, SCALE_BYTES << ADJACENT, ARCH)
-            some += ((bits, load(zero_points + place, None, 1, ARCH)) if HAS_ZERO_POINTS else (bits,),)
+                place, address = place + 8 * across, address + 8 * FORM.scale_bytes * across
+            bits = load(address, None, FORM.scale_bytes << FORM.adjacent, ARCH)
+            some += ((bits, load(zero_points + place, None, 1, ARCH)) if FORM.has_zero_points else (bits,),)
         found += (some,)
     return found
 

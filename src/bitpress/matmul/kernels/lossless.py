@@ -12,7 +12,7 @@ import triton.language as tl
 
 from bitpress._core import kinds, pairs, shared, warp
 from bitpress._core.access import load, load_64, load_words, store
-from bitpress._core.device import Words, invert, let_next_start, popcount, wait_for_previous
+from bitpress._core.device import Words, invert, let_next_start, opaque, popcount, wait_for_previous
 from bitpress._core.kernel import Kernel
 from bitpress.lossless.fast import fields, layout
 from bitpress.matmul import job
@@ -172,10 +172,7 @@ def _as_operands(x: Words, ARCH: tl.constexpr) -> Words:
         for k in tl.static_range(0, 4, 2):
             four: Words = ()
             for j in tl.static_range(4):
-                word = x[r + j % 2][k + j // 2]
-                if ARCH > 0:
-                    word = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], tl.uint32, False, 1)
-                four += (word,)
+                four += (opaque(x[r + j % 2][k + j // 2], ARCH),)
             out += (four,)
     return out
 

@@ -15,7 +15,7 @@ from bitpress._core.device import Words, let_next_start, wait_for_previous
 from bitpress._core.kernel import Kernel
 from bitpress.matmul import job
 from bitpress.matmul.kernels import stages, sums
-from bitpress.matmul.kernels.codes import decode_octet, lift, load_codes, load_scales
+from bitpress.matmul.kernels.codes import Form, decode_octet, lift, load_codes, load_scales
 from bitpress.matmul.kernels.inputs import in_pair_order, load_x
 from bitpress.quant.device_scales import read_global_scale
 
@@ -35,17 +35,12 @@ def _add_octet(
 @triton.jit
 def _load_step(lane_has: Words, byte: tl.tensor, FORM: tl.constexpr, ARCH: tl.constexpr) -> Words:
     """The codes at `byte`, their scales, and x, each unless it is staged. Past the end are the last codes."""
-    BITS: tl.constexpr = FORM[7]
-    ALIGNED: tl.constexpr = FORM[8]
-    X_ROWS: tl.constexpr = FORM[9]
-    TILES: tl.constexpr = FORM[10]
-    STAGES: tl.constexpr = FORM[11]
-    SCALE_STEP: tl.constexpr = FORM[12]
     weight, codes, row, x, length, columns = lane_has
     at = tl.minimum(byte, (length - 1) & -16)
-    words = () if STAGES else load_codes(codes + at, weight[5], length - at, TILES, ALIGNED, ARCH)
-    found = () if SCALE_STEP else load_scales(weight, (row, at, columns), BITS, TILES, FORM, ARCH)
-    return words, found, () if STAGES else load_x(x, byte, 16 // BITS, X_ROWS, ALIGNED, ARCH)
+    words = () if FORM.stages else load_codes(codes + at, weight[5], length - at, FORM, ARCH)
+    found = () if FORM.scale_step else load_scales(weight, (row, at, columns), FORM, ARCH)
+    inputs = () if FORM.stages else load_x(x, byte, 16 // FORM.bits, FORM.x_rows, FORM.aligned, ARCH)
+    return words, found, inputs
 
 
 @triton.jit
@@ -92,8 +87,10 @@ def quantized_kernel(
     ADJACENT: tl.constexpr = (
         ALIGNED and SCALE_BYTES == 1 and BLOCK_COLUMNS == 4 * OCTETS and not HAS_ZERO_POINTS
     )
-    BLOCKS: tl.constexpr = SCALE_BYTES, BLOCK_ROWS, BLOCK_COLUMNS, TILED, HAS_ZERO_POINTS, GROUPS, ADJACENT
-    FORM: tl.constexpr = BLOCKS + (BITS, ALIGNED, X_ROWS, TILES, STAGES, SCALE_STEP)
+    FORM: tl.constexpr = Form(
+        *(BITS, ALIGNED, TILES, SCALE_BYTES, BLOCK_ROWS, BLOCK_COLUMNS, TILED, HAS_ZERO_POINTS),
+        *(GROUPS, ADJACENT, X_ROWS, STAGES, SCALE_STEP),
+    )
 
     lane, rows, columns = tl.arange(0, 32 * WARPS), rows.to(tl.int32), columns.to(tl.int32)
     quad, team, own_byte = lane // 4 % 8, lane // (32 * PARTS), lane // 32 % PARTS * 64 + lane % 4 * 16
@@ -212,8 +209,8 @@ def quantized_kernel(
 
 KERNEL = Kernel(
     quantized_kernel,
-    lambda constants: 32 * constants[-4],
+    lambda constants: 32 * constants[-4],  # WARPS
     overlaps=True,
-    registers=lambda constants: constants[-1],
-    shared=lambda constants: constants[-8],
+    registers=lambda constants: constants[-1],  # REGISTERS
+    shared=lambda constants: constants[-8],  # ROOM
 )
