@@ -50,7 +50,7 @@ def look_up(a: tl.tensor, b: tl.tensor, picks: tl.tensor, ARCH: tl.constexpr) ->
 
 @triton.jit
 def pick_bytes(a: tl.tensor, b: tl.tensor, PICKS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """`look_up` with constant picks."""
+    """`look_up` with constant picks, which without PTX take half the operations."""
     if ARCH > 0:
         out = look_up(a, b, tl.full(a.shape, PICKS, tl.uint32), ARCH)
     else:

@@ -3,16 +3,9 @@
 import triton
 import triton.language as tl
 
-from bitpress._core.device import (
-    Words,
-    popcount,
-)
+from bitpress._core.device import Words, popcount
 from bitpress.lossless.dense import layout
-from bitpress.lossless.device_jobs import (
-    COUNT,
-    STREAM,
-    copy_items,
-)
+from bitpress.lossless.device_jobs import COUNT, STREAM, copy_items
 
 LANES, COLUMNS, BAND = map(tl.constexpr, (layout.LANES, layout.COLUMNS, layout.BAND))
 FOLD_AT, LEVEL_AT, INDEX_AT, ENTRY = map(
@@ -45,11 +38,8 @@ def locate(job: Words, block: tl.tensor, fold: tl.tensor, ITEM: tl.constexpr) ->
     all_bands, turn = job[COUNT] // BAND, block.to(tl.int32) % fold
     folded = (block - turn + fold) * BANDS <= all_bands
     first = tl.where(folded, (block - turn) * (BANDS * BAND) + turn * COLUMNS, block * (BANDS * BAND))
-    return (
-        first,
-        tl.where(folded, fold, 1) * COLUMNS,
-        tl.minimum(all_bands - block * BANDS, BANDS).to(tl.int32),
-    )
+    pitch = tl.where(folded, fold, 1) * COLUMNS
+    return first, pitch, tl.minimum(all_bands - block * BANDS, BANDS).to(tl.int32)
 
 
 @triton.jit

@@ -5,12 +5,7 @@ import triton.language as tl
 
 from bitpress._core import shared
 from bitpress._core.access import load, load_words
-from bitpress._core.device import (
-    Words,
-    pointer,
-    transpose,
-    wait_for_previous,
-)
+from bitpress._core.device import Words, pointer, transpose, wait_for_previous
 from bitpress.lossless.dense import huffman
 from bitpress.lossless.dense.blocks import (
     COLUMN_PLANES,
@@ -27,21 +22,8 @@ from bitpress.lossless.dense.blocks import (
     locate,
     most_code_bytes,
 )
-from bitpress.lossless.dense.symbols import (
-    ONES,
-    column_terms,
-    from_symbols,
-    next_row,
-    regroup,
-)
-from bitpress.lossless.device_jobs import (
-    ROOM,
-    RUNS,
-    STREAM,
-    find_work,
-    has_tag,
-    store_items,
-)
+from bitpress.lossless.dense.symbols import ONES, column_terms, from_symbols, next_row, regroup
+from bitpress.lossless.device_jobs import ROOM, RUNS, STREAM, find_work, has_tag, store_items
 
 
 @triton.jit
@@ -189,13 +171,8 @@ def _decode_block(
     if ARCH > 0:
         codes, words = words, shared.allocate(most_code_bytes(ITEM))
         for part in tl.static_range(0, most_code_bytes(ITEM), 16 * LANES):
-            shared.fetch(
-                words + part + 16 * lane,
-                codes + part + 16 * lane,
-                part + 16 * lane < tl.where(coded, code_bytes, 0),
-                16,
-                ARCH,
-            )
+            target, source = words + part + 16 * lane, codes + part + 16 * lane
+            shared.fetch(target, source, part + 16 * lane < tl.where(coded, code_bytes, 0), 16, ARCH)
     lane_bits = tl.broadcast_to(shortest, (LANES,))
     for k in tl.static_range(2):
         lane_bits += load(run + lengths_at + k * LANES + lane, k < width, 1, ARCH).to(tl.int32) << (8 * k)

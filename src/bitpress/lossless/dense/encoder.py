@@ -9,14 +9,7 @@ import triton.language as tl
 
 from bitpress._core import shared
 from bitpress._core.access import store, store_words
-from bitpress._core.device import (
-    Words,
-    invert,
-    let_next_start,
-    pointer,
-    transpose,
-    wait_for_previous,
-)
+from bitpress._core.device import Words, invert, let_next_start, pointer, transpose, wait_for_previous
 from bitpress.lossless.dense import huffman
 from bitpress.lossless.dense.bands import for_each_band, scan_bands
 from bitpress.lossless.dense.blocks import (
@@ -85,19 +78,8 @@ def _read_block(
     band = thread // LANES
     rows: Words = ()
     for r in tl.static_range(8):
-        rows += (
-            load_items(
-                job,
-                walk,
-                first + band * 8 * pitch,
-                r * pitch + thread % LANES * 8,
-                band < bands,
-                ITEM,
-                8,
-                VECTORS,
-                ARCH,
-            ),
-        )
+        start, ahead = first + band * 8 * pitch, r * pitch + thread % LANES * 8
+        rows += (load_items(job, walk, start, ahead, band < bands, ITEM, 8, VECTORS, ARCH),)
     some = tl.zeros(thread.shape, tl.uint32)
     for k in tl.static_range(16 * ITEM):
         some |= rows[k % 8][k // 8]

@@ -82,16 +82,12 @@ def write_code(lengths: tl.tensor, stream: tl.tensor, table: tl.tensor) -> None:
     # No length has more than 255 codes, so one scan counts eight lengths, a byte each.
     mark = tl.full((256,), 1, tl.uint64) << ((lengths - 1) % 8 * 8).to(tl.uint64)
     marks = (tl.where(lengths <= 8, mark, 0), tl.where((lengths > 8) & (lengths <= LONGEST), mark, 0))
-    totals, earlier = (
-        (tl.sum(marks[0]), tl.sum(marks[1])),
-        (tl.cumsum(marks[0], 0) - mark, tl.cumsum(marks[1], 0) - mark),
-    )
+    totals = tl.sum(marks[0]), tl.sum(marks[1])
+    earlier = tl.cumsum(marks[0], 0) - mark, tl.cumsum(marks[1], 0) - mark
     rank, slot = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for k in tl.static_range(LONGEST):
-        count, before = (
-            (totals[k // 8] >> (k % 8 * 8)).to(tl.int32) & 255,
-            (earlier[k // 8] >> (k % 8 * 8)).to(tl.int32) & 255,
-        )
+        count = (totals[k // 8] >> (k % 8 * 8)).to(tl.int32) & 255
+        before = (earlier[k // 8] >> (k % 8 * 8)).to(tl.int32) & 255
         tl.store(pointer(stream + (COUNTS_AT + k), tl.uint8), count.to(tl.uint8))
         tl.store(
             pointer(stream + SYMBOLS_AT + rank + before, tl.uint8), symbols.to(tl.uint8), lengths == k + 1
@@ -191,9 +187,8 @@ def write_band(
 def read_code(stream: tl.tensor, ARCH: tl.constexpr) -> Words:
     """The counts of lengths as two int64, and for each lane eight of the listed symbols."""
     counts, lane = pointer(stream + COUNTS_AT, tl.int64), tl.arange(0, LANES)
-    return (tl.load(counts), tl.load(counts + 1)), load_words(
-        stream + SYMBOLS_AT + 8 * lane, lane >= 0, 2, ARCH
-    )
+    both = tl.load(counts), tl.load(counts + 1)
+    return both, load_words(stream + SYMBOLS_AT + 8 * lane, lane >= 0, 2, ARCH)
 
 
 @triton.jit
@@ -255,12 +250,10 @@ def _listed_symbols(listed: Words, ranks: tl.tensor) -> tl.tensor:
 def _look_up(table: tl.tensor, window: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     slot = (window >> (32 - LONGEST)).to(tl.int32)
     if ARCH > 0:  # a multiply-add, which leaves the busier integer unit alone
-        entry = shared.load(
-            tl.inline_asm_elementwise(
-                "mad.lo.s32 $0, $1, 2, $2;", "=r,r,r", [slot, table], tl.int32, True, 1
-            ),
-            16,
+        at = tl.inline_asm_elementwise(
+            "mad.lo.s32 $0, $1, 2, $2;", "=r,r,r", [slot, table], tl.int32, True, 1
         )
+        entry = shared.load(at, 16)
     else:
         entry = tl.gather(table, slot, 0)
     return entry
@@ -297,10 +290,8 @@ def read_four(table: tl.tensor, reader: Words, last: tl.tensor, ARCH: tl.constex
         literals += (pick_bytes(window, rest, 0x0062, ARCH),)
         used_up = isolate_bit(position ^ (position + first + second), 5, ARCH)
         position += first + second
-        current, following = (
-            tl.where(used_up != 0, following, current),
-            tl.where(used_up != 0, spare, following),
-        )
+        current = tl.where(used_up != 0, following, current)
+        following = tl.where(used_up != 0, spare, following)
         at = tl.minimum(at + (used_up >> 3).to(tl.int32), last)
         spare = shared.load_if(at, used_up != 0, spare, ARCH)
     escaped = spread_signs(pick_bytes(entries[0], entries[1], 0x5410, ARCH), ARCH)

@@ -99,10 +99,8 @@ def from_symbols(coded: Words, terms: Words, EXPONENT: tl.constexpr, ARCH: tl.co
         d, others = pick_bits(top, below, 0x1F1F1F1F, ARCH), pick_bits(below, top, 0x1F1F1F1F, ARCH)
         exponents = _add_bytes(d, bases)
         exponents ^= bases & _either_zero(d, exponents, ARCH)
-        below, top = (
-            pick_bits(exponents << 7, others, TOPS, ARCH),
-            pick_bits(others ^ flips, exponents >> 1, TOPS, ARCH),
-        )
+        below = pick_bits(exponents << 7, others, TOPS, ARCH)
+        top = pick_bits(others ^ flips, exponents >> 1, TOPS, ARCH)
     return coded[: len(coded) - 2] + (below, top)
 
 
@@ -161,10 +159,8 @@ def choose_bases(
     if tl.sum(strays) > SPREAD * 8 * LANES:
         lowest = tl.maximum((tl.min(least) + rounding) >> 6, middle - 7)
         more_than_half = (127 - 4 * bands).to(tl.uint32) * ONES
-        left, right = (
-            ((negatives[0] + more_than_half) & TOPS) >> 3,
-            ((negatives[1] + more_than_half) & TOPS) >> 3,
-        )
+        left = ((negatives[0] + more_than_half) & TOPS) >> 3
+        right = ((negatives[1] + more_than_half) & TOPS) >> 3
         for k in tl.static_range(8):
             rise = tl.minimum(tl.maximum(((levels[k] + rounding) >> 6) - lowest, 0), 15).to(tl.uint32)
             if k < 4:

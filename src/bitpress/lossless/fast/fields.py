@@ -24,9 +24,8 @@ from bitpress.lossless.fast import layout
 def open_entry(entry: tl.tensor) -> Words:
     """From an index entry or its low word: the mode, and the run's bytes."""
     details = entry.to(tl.uint32)
-    return (details >> layout.MODE_SHIFT) & 3, ((details >> layout.LENGTH_SHIFT) & layout.LENGTH_MASK).to(
-        tl.int32
-    )
+    mode = (details >> layout.MODE_SHIFT) & 3
+    return mode, ((details >> layout.LENGTH_SHIFT) & layout.LENGTH_MASK).to(tl.int32)
 
 
 @triton.jit

@@ -34,10 +34,8 @@ def _own(wanted: tl.tensor, X_ROWS: tl.constexpr, PARTS: tl.constexpr) -> Words:
     """Where a lane's first two sums lie in a slot that PARTS neighbouring warps share, if it has any."""
     lane = tl.arange(0, wanted.shape[0])
     if X_ROWS < 8:
-        place, wanted = (
-            lane // 32 % PARTS * (X_ROWS * job.ROW) + lane % 32 * 8,
-            wanted & (lane % 32 < 4 * X_ROWS),
-        )
+        place = lane // 32 % PARTS * (X_ROWS * job.ROW) + lane % 32 * 8
+        wanted &= lane % 32 < 4 * X_ROWS
     else:
         place = lane % (32 * PARTS) * 8
     return place, wanted

@@ -104,9 +104,8 @@ def _choose_scale(
             TOP: tl.constexpr = 448.0 if ELEMENT == kinds.E4M3 else 7.5 if ELEMENT == kinds.UINT4 else 127.5
             code = from_float(tl.where(peak == 0, 1.0, tl.div_rn(size, TOP)), SCALE)
             # A subnormal scale is so coarse that rounding it down would clip weights.
-            code += (code < 1 << (7 if SCALE == kinds.BF16 else 10 if SCALE == kinds.F16 else 23)).to(
-                tl.uint32
-            )
+            MANTISSA: tl.constexpr = 7 if SCALE == kinds.BF16 else 10 if SCALE == kinds.F16 else 23
+            code += (code < 1 << MANTISSA).to(tl.uint32)
         code = tl.minimum(code, largest.to(tl.uint32))
         divisor = to_float(code, 0, SCALE)
     return code, divisor
