@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bitpress.nn.pieces import transposed
 from bitpress.nn.weight import SmallWeight
 from bitpress.quant.tensor import QuantizedTensor
 
@@ -69,9 +68,7 @@ def densify(value: Value, dtype: torch.dtype) -> torch.Tensor:
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], reader: "Reader") -> Any:
     args, kwargs = tree_map_only(Pending, reader.dense, (args, kwargs))
-    devices = [
-        x.device for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor) and x.is_cuda
-    ]
+    devices = [x.device for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.is_cuda]
     args = tree_map_only(torch.Tensor, lambda x: x.to(devices[0]), args) if devices else args
     return func(*args, **kwargs)
 
@@ -120,20 +117,17 @@ class Reader:
             if id(x) not in self._stacks:
                 self._stacks[id(x)] = self._whole(x)
             value = self._stacks[id(x)][index]
-        turn: Callable[[Any], Value] = transposed if isinstance(value, QuantizedTensor) else torch.t
-        return [turn(value) if turned else value]
+        if turned:
+            value = value._transposed() if isinstance(value, QuantizedTensor) else value.t()
+        return [value]
 
 
 def _rows(matrix: Value, first: int, count: int) -> Value | None:
     if isinstance(matrix, torch.Tensor):
         return matrix[first : first + count]
-    format, (codes, scales, zero_points, *rest) = matrix.format, matrix._parts()
-    step = format.block[0]
+    format, step = matrix.format, matrix.format.block[0]
     if format.transposed or format.tiled_scales or (step and first % step):
         return None
     blocks = slice(first // step, -(-(first + count) // step)) if step else slice(None)
-    parts = codes[first : first + count], scales[blocks], None if zero_points is None else zero_points[blocks]
-    layout = matrix._layout._replace(
-        shape=torch.Size((count, matrix.shape[1])), stored=(count, codes.shape[1])
-    )
-    return matrix._of(layout, [*(None if part is None else part.clone() for part in parts), *rest])
+    grids = (None if part is None else part[blocks].clone() for part in (matrix.scales, matrix.zero_points))
+    return matrix._with_rows([matrix.codes[first : first + count].clone(), *grids])

@@ -43,12 +43,11 @@ def take_rows(weight: Weight, index: torch.Tensor, dtype: torch.dtype) -> torch.
     """`expand(weight, dtype).index_select(0, index)`, for those rows alone where the format allows."""
     if isinstance(weight, Compressed):
         return decompress_rows(weight, index).to(dtype)
-    format, (codes, scales, zero_points, *rest) = weight.format, weight._parts()
+    format = weight.format
     if format.block[0] != 1 or format.tiled_scales or format.transposed:
         return weight.dequantize(dtype).index_select(0, index)
     parts = [
         None if part is None else part.view(torch.uint8).index_select(0, index).view(part.dtype)
-        for part in (codes[: weight.shape[0]], scales, zero_points)
+        for part in (weight.codes[: weight.shape[0]], weight.scales, weight.zero_points)
     ]
-    shape, stored = torch.Size((len(index), weight.shape[1])), (len(index), codes.shape[1])
-    return weight._of(weight._layout._replace(shape=shape, stored=stored), parts + rest).dequantize(dtype)
+    return weight._with_rows(parts).dequantize(dtype)

@@ -1,7 +1,6 @@
 """A model's matrix as pieces whose rows follow one another, each quantized or compressed in its own way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -65,12 +64,6 @@ def shrink(matrix: torch.Tensor, format: str) -> Piece:
     return Piece.of(compress(matrix) if format == "lossless" else quantize(matrix, format))
 
 
-def transposed(q: QuantizedTensor) -> QuantizedTensor:
-    format = replace(q.format, transposed=not q.format.transposed)
-    shape = torch.Size((*q.shape[:-2], q.shape[-1], q.shape[-2]))
-    return q._of(q._layout._replace(format=format, shape=shape), q._parts())
-
-
 def repack(q: QuantizedTensor) -> Piece:
     """Sorts scattered groups of columns into runs, as the fused kernel needs them. No value changes."""
     format, (rows, columns), parts = q.format, q.shape, q._parts()
@@ -92,12 +85,9 @@ def repack(q: QuantizedTensor) -> Piece:
     return Piece.of(QuantizedTensor(format, codes, q.scales, shape=q.shape, **others), order)  # type: ignore[arg-type]
 
 
-def _joined(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
 def expand(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    return _joined([piece.in_order(ops.expand_op(piece.parts, piece.numbers, dtype)) for piece in matrix], 0)
+    parts = [piece.in_order(ops.expand_op(piece.parts, piece.numbers, dtype)) for piece in matrix]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def take_rows(matrix: Matrix, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

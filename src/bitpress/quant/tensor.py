@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -66,9 +67,8 @@ class QuantizedTensor:
     ) -> None:
         if not isinstance(format, Format):
             raise TypeError(f"format must be a bitpress.quant.Format, got {type(format).__name__}")
-        codes = _part(codes, "codes", codes, (torch.uint8, _CODE_DTYPES.get(format.element))).view(
-            torch.uint8
-        )
+        code_dtypes = torch.uint8, _CODE_DTYPES.get(format.element)
+        codes = _part(codes, "codes", codes, code_dtypes).view(torch.uint8)
         shape = _shape(format, codes.shape, shape)
         stack, (rows, columns) = shape[:-2], shape[-2:][:: -1 if format.transposed else 1]
         grid = (*stack, *format.grid(rows, columns))
@@ -85,14 +85,8 @@ class QuantizedTensor:
             group_index = group_index.int()
         if column_scales is not None:
             column_scales = _part(column_scales, "column_scales", codes, tuple(FLOATS), (columns,)).float()
-        parts = (
-            codes,
-            scales,
-            zero_points,
-            group_index,
-            column_scales,
-            _global_scale(global_scale, codes, stack),
-        )
+        global_scale = _global_scale(global_scale, codes, stack)
+        parts = codes, scales, zero_points, group_index, column_scales, global_scale
         self._adopt(_layout(format, shape, parts), parts)
 
     def __setattr__(self, name: str, _: object) -> None:
@@ -114,16 +108,24 @@ class QuantizedTensor:
         vars(self).update(zip(PARTS, parts, strict=True), _global_bits=bits)
         vars(self).update(format=layout.format, shape=layout.shape, _layout=layout, _raw_scales=raw)
 
+    def _with_rows(self, parts: Sequence[Any]) -> "QuantizedTensor":
+        """A matrix of some of this one's rows, from their codes, scales and zero points."""
+        rows, row_bytes = parts[0].shape
+        layout = self._layout._replace(shape=torch.Size((rows, self.shape[1])), stored=(rows, row_bytes))
+        return self._of(layout, (*parts, self.group_index, self.column_scales, self.global_scale))
+
+    def _transposed(self) -> "QuantizedTensor":
+        format = replace(self.format, transposed=not self.format.transposed)
+        shape = torch.Size((*self.shape[:-2], self.shape[-1], self.shape[-2]))
+        return self._of(self._layout._replace(format=format, shape=shape), self._parts())
+
     def _flatten(self) -> tuple[list[torch.Tensor | None], list[int]]:
         """As an operator's arguments. The numbers open with the element's kind and end with the shape."""
         format, (codes, _, *optional, scale) = self.format, self._parts()
         flags = format.high_first, format.tiled_scales, format.global_divides, format.transposed
-        numbers = [
-            ELEMENTS[format.element],
-            SCALES[self._layout.scale_dtype],
-            ROUNDINGS.index(format.rounding),
-        ]
-        numbers += [self._global_bits, *format.block, *[int(flag) for flag in flags], *self.shape]
+        element, scale_kind = ELEMENTS[format.element], SCALES[self._layout.scale_dtype]
+        numbers = [element, scale_kind, ROUNDINGS.index(format.rounding), self._global_bits, *format.block]
+        numbers += [*[int(flag) for flag in flags], *self.shape]
         return [codes, self._raw_scales, *optional, scale if self._global_bits < 0 else None], numbers
 
     @classmethod
@@ -143,7 +145,7 @@ class QuantizedTensor:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts() if isinstance(part, torch.Tensor))
 
-    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+    def to(self, device: checks.Device) -> "QuantizedTensor":
         device = checks.usable_device(device)
         if device == self.device:
             return self
