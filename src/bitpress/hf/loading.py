@@ -114,11 +114,8 @@ def _pending_state(checkpoint: Checkpoint) -> dict[str, Pending]:
     for name, dtype in plain.items():  # what save_pretrained wrote for a small weight
         if dtype is torch.uint8 and (f"{name}.codes_0_0" in plain or f"{name}.fixed_0_0" in plain):
             layout = state.Layout(name, checkpoint[name])  # type: ignore[arg-type]
-            found[name] = (
-                layout.shape,
-                usual,
-                partial(layout.read, checkpoint.__getitem__, Traits("lossless"), usual),
-            )
+            read = partial(layout.read, checkpoint.__getitem__, Traits("lossless"), usual)
+            found[name] = layout.shape, usual, read
             for key in layout.keys:
                 found.pop(key, None)
     return {

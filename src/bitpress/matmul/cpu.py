@@ -36,10 +36,8 @@ def _add_product(_: Any, total: Any, a: Any, b: Any) -> Any:
 def _add_run(x: Any, sums: Any, weights: int, row: int, column: int, count: int) -> None:
     w = pointer(weights, np.float32)
     for k in range(len(x)):
-        inputs, total = (
-            pointer(np.int64(x.ctypes.data) + 4 * (k * x.shape[1] + column), np.float32),
-            np.float32(0),
-        )
+        inputs = pointer(np.int64(x.ctypes.data) + 4 * (k * x.shape[1] + column), np.float32)
+        total = np.float32(0)
         for i in range(count):
             total = _add_product(total, inputs[i], w[i])
         sums[k, row] += total

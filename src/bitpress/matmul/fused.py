@@ -52,12 +52,8 @@ def multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torc
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     out, scratch = allocate(), None if x.is_cuda else torch.empty(chosen.room, dtype=torch.uint8)
-    first = (
-        x.data_ptr(),
-        out.data_ptr(),
-        *(0 if part is None else part.data_ptr() for part in (bias, scratch)),
-    )
-    arguments = first, chosen.sizes, addresses + chosen.numbers
+    optional = 0 if bias is None else bias.data_ptr(), 0 if scratch is None else scratch.data_ptr()
+    arguments = (x.data_ptr(), out.data_ptr(), *optional), chosen.sizes, addresses + chosen.numbers
     launch.launch(device.index, (kernel,), (chosen.programs,), arguments, chosen.constants)
     if (done := chosen.sizes[2]) < chosen.sizes[4] and not isinstance(weight, QuantizedTensor):
         # The kernel leaves the rows that reach into a last, short block.

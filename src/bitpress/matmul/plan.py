@@ -135,11 +135,8 @@ def _shared_memory(shape: Shape, layout: Layout, alignment: int) -> tuple[int, i
         scale_step *= gcd(scale_step, format.grid(*layout.shape)[1] * width, alignment) == 4
     stage = 2 * step * shape.x_rows + 64 * shape.parts * shape.height
     stage += scale_step and max(scale_step * shape.height, 128 * shape.warps)
-    return (
-        scale_step,
-        stage,
-        max(shape.tiles * job.slot_bytes(shape.x_rows, shape.warps), stage * shape.stages),
-    )
+    slots = shape.tiles * job.slot_bytes(shape.x_rows, shape.warps)
+    return scale_step, stage, max(slots, stage * shape.stages)
 
 
 def for_quantized(
@@ -147,12 +144,8 @@ def for_quantized(
 ) -> Launch | None:
     """`alignment` is that of the scales' address, up to 4, or 0 unless the codes' is 16."""
     format, (rows, columns) = layout.format, layout.shape
-    if (
-        not _runs_on(machine, dtype, count)
-        or layout.has_group_index
-        or format.transposed
-        or format.block[1] % 8
-    ):
+    in_octets = not (layout.has_group_index or format.transposed or format.block[1] % 8)
+    if not (in_octets and _runs_on(machine, dtype, count)):
         return None
     element, scale, kind = ELEMENTS[format.element], SCALES[layout.scale_dtype], FLOATS[dtype]
     unit = 128 // format.bits
@@ -189,14 +182,9 @@ def for_lossless(
     level: str, own: torch.dtype, shape: torch.Size, dtype: torch.dtype, count: int, machine: Hardware
 ) -> Launch | None:
     blocks, columns = shape.numel() // BLOCK, shape[1]
-    rows, period, x_rows = (
-        blocks * BLOCK // columns,
-        BLOCK // gcd(BLOCK, columns),
-        2 if count <= 2 else 8 if count <= 8 else 16,
-    )
-    fits = (
-        rows and columns % 32 == 0 and columns <= 1 << 22
-    )  # the kernel counts some rows' columns in 32 bits
+    rows, period = blocks * BLOCK // columns, BLOCK // gcd(BLOCK, columns)
+    x_rows = 2 if count <= 2 else 8 if count <= 8 else 16
+    fits = rows and columns % 32 == 0 and columns <= 1 << 22  # the kernel counts rows' columns in 32 bits
     if not (fits and _runs_on(machine, dtype, count)) or (level, own) != ("fast", dtype):
         return None
     room = _room(machine) - job.PATCHES

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from bitpress._core.checks import check_tensor, float_kind
+from bitpress._core.checks import check_tensor, facts, float_kind
 from bitpress.nn import state
 from bitpress.nn.pieces import check_format
 from bitpress.nn.weight import SmallWeight, Traits
@@ -18,9 +18,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 
 class Target(NamedTuple):
-    places: list[
-        tuple[str, torch.nn.Module, str]
-    ]  # of a weight and those tied to it: full name, module, name
+    places: list[tuple[str, torch.nn.Module, str]]  # of a weight and its ties: full name, module, name
     traits: Traits
 
     @property
@@ -101,12 +99,8 @@ def find_targets(
             raise ValueError(f"keep_lossless has {pattern!r}, which matches the name of no layer")
     for layer, module in layers:
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            shared = (
-                type(weight) is torch.nn.Parameter and weight.layout is torch.strided and weight.data_ptr()
-            )
-            key = (
-                (shared, weight.device, weight.dtype, weight.shape, weight.stride()) if shared else id(weight)
-            )
+            plain = type(weight) is torch.nn.Parameter and weight.layout is torch.strided
+            key = (weight.data_ptr(), facts(weight)) if plain and weight.data_ptr() else id(weight)
             tied[key].append((f"{layer}.{name}".lstrip("."), module, name))
     adapters = {
         layer

@@ -51,9 +51,8 @@ class SmallWeight(torch.Tensor):
             rows, columns = sum(piece.numbers[-2] for piece in held[0]), held[0][0].numbers[-1]
             step, first = -1 if traits.turned else 1, held[0][0].parts[0]
             shape = (len(held),) * traits.stacked + (rows, columns)[::step]
-            strides = (rows * columns,) * traits.stacked + (
-                (1, shape[-2]) if traits.by_columns else (shape[-1], 1)
-            )
+            within = (1, shape[-2]) if traits.by_columns else (shape[-1], 1)
+            strides = (rows * columns,) * traits.stacked + within
         self: SmallWeight = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=dtype, device=first.device
         )
@@ -210,13 +209,9 @@ def _as_one_matrix(func: Any, x: Any, weight: Any, bias: torch.Tensor | None = N
 
 def _mm(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor | None:
     others = not (isinstance(x, SmallWeight) or isinstance(bias, SmallWeight)) and x.dtype is weight.dtype
-    if (
-        not (others and weight._is_matrix(True))
-        or weight.traits.bit_identical
-        or x.shape[-1] != weight.shape[0]
-    ):
+    if not (others and weight._is_matrix(True)) or weight.traits.bit_identical:
         return None
-    return pieces.multiply(x, weight.matrices[0], bias, False)
+    return pieces.multiply(x, weight.matrices[0], bias, False) if x.shape[-1] == weight.shape[0] else None
 
 
 def _addmm(

@@ -37,9 +37,8 @@ def choose(layers: list[str], config: dict[str, Any]) -> Choice:
     from transformers import core_model_loading as loading
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-    for kind in {
-        type(module).__name__ for module in model.modules()
-    } & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
+    classes = {type(module).__name__ for module in model.modules()}
+    for kind in classes & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
         if "compressed-tensors" in MODULES_TO_PATCH_FOR_QUANTIZATION[kind]["quantization_methods"]:
             raise ValueError(
                 f"this model cannot be quantized: transformers would discard the weights of its {kind}"
@@ -69,12 +68,8 @@ def choose(layers: list[str], config: dict[str, Any]) -> Choice:
             experts.append(layer)
         elif not spared and modules.get(name) not in (None, model.get_output_embeddings()):
             linear[layer] = name
-    return Choice(
-        linear,
-        list(modules),
-        experts,
-        _needs_dense(model, [modules[n] for n in {*linear.values()} & {*modules}]),
-    )
+    chosen = [modules[name] for name in {*linear.values()} & {*modules}]
+    return Choice(linear, list(modules), experts, _needs_dense(model, chosen))
 
 
 def _needs_dense(model: Any, chosen: list[Any]) -> bool:

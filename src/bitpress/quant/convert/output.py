@@ -32,10 +32,8 @@ class Conversion:
                 f"{path} must be a folder, since {target} needs a config.json beside the weights"
             )
         home = self.files.path
-        read = [
-            home,
-            *((home if home.is_dir() else home.parent) / shard for shard in ["", *self.files.shards]),
-        ]
+        folder = home if home.is_dir() else home.parent
+        read = [home, folder, *(folder / shard for shard in self.files.shards)]
         if path.exists() and any(other.exists() and path.samefile(other) for other in read):
             raise ValueError(f"{path} is where the source lies; convert to another place")
         self.config = _plain_config(source.config)
@@ -109,15 +107,13 @@ class Conversion:
 
 def _plain_config(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
     """With no word of quantization, also in the configurations of its parts, and with this dtype."""
-    return {
-        key: _plain_config(value, dtype)
-        if isinstance(value, dict) and key.endswith("_config")
-        else dtype
-        if dtype and key in ("dtype", "torch_dtype")
-        else value
-        for key, value in config.items()
-        if key not in (*detect.CONFIG_KEYS, "expert_dtype")
-    }
+    plain = {key: value for key, value in config.items() if key not in (*detect.CONFIG_KEYS, "expert_dtype")}
+    for key, value in plain.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            plain[key] = _plain_config(value, dtype)
+        elif dtype and key in ("dtype", "torch_dtype"):
+            plain[key] = dtype
+    return plain
 
 
 def _bits(tensor: st.Tensor) -> int:

@@ -137,9 +137,8 @@ def _choose_schemes(
         raise ValueError("the checkpoint has no linear layer to quantize")
     # compressed-tensors has no short groups.
     groups = {f: PRESETS[f][0].block[1] for f in formats.values()}
-    groups |= (
-        {"int4": math.gcd(groups["int4"], *(inputs[layer] for layer in formats))} if target == "int4" else {}
-    )
+    if target == "int4":
+        groups[target] = math.gcd(groups[target], *(inputs[layer] for layer in formats))
     ignore = sorted({*inputs, *choice.modules} - {*formats, *map(choice.linear.get, formats)})
     settings = compressed_tensors.describe(
         target, groups.get(target, 16), ignore, {*formats.values()} != {target}

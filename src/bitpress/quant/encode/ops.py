@@ -65,10 +65,8 @@ def quantize(w: torch.Tensor, format: str, *, group_size: int | None = None) -> 
     refuse_capture(w, "quantize()", "it waits to learn whether all weights are finite")
     plan, device = _plan(format, group_size, w.dtype, w.shape), w.device
     w, on_gpu = w.contiguous(), backend.uses_triton(device)
-    codes, scales = (
-        empty(plan.codes, torch.uint8, device),
-        empty(plan.scales, plan.layout.scale_dtype, device),
-    )
+    codes = empty(plan.codes, torch.uint8, device)
+    scales = empty(plan.scales, plan.layout.scale_dtype, device)
     global_scale = peaks = None
     if plan.layout.global_scales:
         global_scale = torch.empty(w.shape[:-2], dtype=torch.float32, device=device)
@@ -138,10 +136,8 @@ def _on_gpu(plan: Plan, at: Addresses, device: torch.device) -> None:
     kernels = load("bitpress.quant.encode.kernels")
     if at.peaks:
         count = plan.sizes.rows * plan.sizes.columns
-        each, kind = (
-            -(-count // tiles.PEAK_TILE),
-            (plan.variant.source, not (at.weights % 16 or count % UNIT)),
-        )
+        each = -(-count // tiles.PEAK_TILE)
+        kind = plan.variant.source, not (at.weights % 16 or count % UNIT)
         arguments = (at.weights, at.peaks), (count, each)
         launch.launch(device.index, (kernels.PEAK,), (plan.matrices * each,), arguments, kind)
     constants = (*plan.variant, *plan.tile, not (at.weights % 16 or plan.sizes.columns % UNIT))
