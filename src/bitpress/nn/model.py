@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from bitpress._core.checks import check_tensor, float_kind
+from bitpress._core.checks import check_tensor, facts, float_kind
 from bitpress.nn import state
 from bitpress.nn.pieces import check_format
 from bitpress.nn.weight import SmallWeight, Traits
@@ -18,9 +18,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 
 class Target(NamedTuple):
-    places: list[
-        tuple[str, torch.nn.Module, str]
-    ]  # of a weight and those tied to it: full name, module, name
+    places: list[tuple[str, torch.nn.Module, str]]  # of a weight and its ties: full name, module, name
     traits: Traits
 
     @property
@@ -67,12 +65,13 @@ def compress_model(
 
 def _check(target: Target) -> None:
     name, weight = target.name, target.weight.detach()
-    if isinstance(weight, SmallWeight):
+    if not isinstance(weight, SmallWeight):
+        if type(target.weight) is not torch.nn.Parameter:
+            raise TypeError(f"{name} is a {type(target.weight).__name__}, which cannot be compressed")
+        check_tensor(weight, name)
+        float_kind(weight.dtype, name)
+    elif weight._satisfies(target.traits.format):
         return
-    if type(target.weight) is not torch.nn.Parameter:
-        raise TypeError(f"{name} is a {type(target.weight).__name__}, which cannot be compressed")
-    check_tensor(weight, name)
-    float_kind(weight.dtype, name)
     if target.traits.format != "lossless" and not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"{name} holds NaN or infinite values, which cannot be quantized")
 
@@ -100,12 +99,8 @@ def find_targets(
             raise ValueError(f"keep_lossless has {pattern!r}, which matches the name of no layer")
     for layer, module in layers:
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            shared = (
-                type(weight) is torch.nn.Parameter and weight.layout is torch.strided and weight.data_ptr()
-            )
-            key = (
-                (shared, weight.device, weight.dtype, weight.shape, weight.stride()) if shared else id(weight)
-            )
+            plain = type(weight) is torch.nn.Parameter and weight.layout is torch.strided
+            key = (weight.data_ptr(), facts(weight)) if plain and weight.data_ptr() else id(weight)
             tied[key].append((f"{layer}.{name}".lstrip("."), module, name))
     adapters = {
         layer
