@@ -66,7 +66,8 @@ class Kernel:
         signature |= dict.fromkeys(values, "constexpr")
         cap = self.registers.get(arch, 255) if isinstance(self.registers, dict) else self.registers
         threads, registers = _size(self.threads, constants), _size(cap, constants)
-        options = {"num_warps": max(1, threads // target.warp_size)}
+        # Triton 3.9 warns that fusion will not stay its default.
+        options = {"num_warps": max(1, threads // target.warp_size), "enable_fp_fusion": True}
         if registers and arch:
             options["maxnreg"] = registers
         if self.overlaps and arch >= 90:
