@@ -83,5 +83,6 @@ class Kernel:
             compiled.metadata = compiled.metadata._replace(shared=own + -own % 16 + more)
             compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
         launcher = compiled.run  # loads the binary
+        compiled.module = None  # or Triton 3.8 and later unload it as Python exits, which can fail
         before = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
         return _Loaded(launcher, before, (*constants, 0), compiled)
