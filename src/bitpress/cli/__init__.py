@@ -62,7 +62,7 @@ def demo(
     except ModuleNotFoundError as error:
         if error.name != "transformers":
             raise
-        raise SystemExit("error: the demo needs transformers: pip install 'bitpress[transformers]'") from None
+        raise SystemExit("error: the demo needs transformers: pip install transformers") from None
     run(model)
 
 

@@ -3,7 +3,7 @@
 try:
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ImportError("bitpress.hf needs transformers: pip install 'bitpress[transformers]'") from error
+    raise ImportError("bitpress.hf needs transformers: pip install transformers") from error
 
 from bitpress.hf.cache import CompressedCache
 from bitpress.hf.loading import load_model
