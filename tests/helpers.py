@@ -55,12 +55,15 @@ class Guarded:
         assert (self.all[-self.MARGIN :] == GUARD).all()
 
 
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 def run_python(code, *arguments, **environment):
     """Runs code in a fresh process, outside Triton's interpreter, and returns what it printed."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env=inherited | environment,
+        env=clean_environment() | environment,
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
