@@ -66,7 +66,8 @@ class Kernel:
         signature |= dict.fromkeys(values, "constexpr")
         cap = self.registers.get(arch, 255) if isinstance(self.registers, dict) else self.registers
         threads, registers = _size(self.threads, constants), _size(cap, constants)
-        options = {"num_warps": max(1, threads // target.warp_size)}
+        # Triton 3.9 warns that fusion will not stay its default.
+        options = {"num_warps": max(1, threads // target.warp_size), "enable_fp_fusion": True}
         if registers and arch:
             options["maxnreg"] = registers
         if self.overlaps and arch >= 90:
@@ -82,5 +83,6 @@ class Kernel:
             compiled.metadata = compiled.metadata._replace(shared=own + -own % 16 + more)
             compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
         launcher = compiled.run  # loads the binary
+        compiled.module = None  # or Triton 3.8 and later unload it as Python exits, which can fail
         before = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
         return _Loaded(launcher, before, (*constants, 0), compiled)
