@@ -6,6 +6,7 @@ from string import Template
 
 from benchmarks import chart
 from benchmarks.harness import GIB, KIB, MIB, load
+from benchmarks.sweep import summary
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -359,6 +360,9 @@ def page():
         lmcache_cpu=load("caches-cpu")["hardware"],
         **cache_tables(load("caches-cuda")["rows"] + load("caches-cpu")["rows"]),
         **link_tables({"CPU": load("links-cpu")["rows"], "GPU": load("links-cuda")["rows"]}),
+        sweep_gpu=setup(load("sweep-cuda")),
+        sweep_cpu=setup(load("sweep-cpu")),
+        sweep_table=markdown(summary.HEAD, summary.lines(number_text), 6),
         cpu_table=codec_table(cpu["rows"], "GB/s"),
     )
 
