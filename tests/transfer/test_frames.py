@@ -32,16 +32,24 @@ def read(sent, device=CPU):
 
 def test_frames_are_as_the_format_says():
     x = torch.randn(3, 100).half()
-    opening, description, chunk = (frame.numpy().tobytes() for frame in sealed(x))
+    opening, chunk = (frame.numpy().tobytes() for frame in sealed(x))
     stream = bp.compress(x).to_bytes()[56:-8]
     text = json.dumps(["fast", 256 << 10, False, [["float16", [3, 100]]]]).encode()
-    sizes = [len(description), len(chunk), 0, 0]
-    for number, (frame, parts) in enumerate([(opening, []), (description, [text]), (chunk, [stream])]):
+    sizes = [len(chunk), 0, 0]
+    for number, (frame, parts) in enumerate([(opening, [text]), (chunk, [stream])]):
         header = b"\x89BPW\x01\0\0\0" + struct.pack(
             f"<{4 + len(parts)}q", number, *sizes[number : number + 2], len(parts), *map(len, parts)
         )
         rest = header.ljust(120, b"\0") + b"".join(part + bytes(-len(part) % 128) for part in parts)
+        rest = rest if number else rest.ljust(1016, b"\0")
         assert frame == struct.pack("<Q", xxhash.xxh3_64_intdigest(rest)) + rest
+
+
+@pytest.mark.parametrize(("count", "frames_sent"), [(0, 1), (45, 2), (46, 3)])
+def test_a_long_description_has_a_frame_of_its_own(count, frames_sent):
+    sent = sealed(xs := list(torch.randn(count, 10)))
+    assert len(sent) == frames_sent
+    assert [x.tolist() for x in read(sent)] == [x.tolist() for x in xs]
 
 
 def test_a_changed_byte_or_order_is_noticed(device):
@@ -50,13 +58,13 @@ def test_a_changed_byte_or_order_is_noticed(device):
     assert_same(read(sent, device), x)
     changes = [lambda f, at=at: f[at].bitwise_xor_(128) for at in (0, 23, 200, -1)]
     for change in [*changes, lambda f: f[256:272].copy_(f[256:272].roll(8))]:
-        change(damaged := sent[2].clone())
+        change(damaged := sent[1].clone())
         with pytest.raises(bp.CorruptDataError, match="checksum"):
-            read([*sent[:2], damaged], device)
+            read([sent[0], damaged], device)
 
 
 @given(
-    st.integers(0, 3), st.lists(st.tuples(st.integers(8, 255), st.integers(0, 255)), min_size=1, max_size=3)
+    st.integers(0, 2), st.lists(st.tuples(st.integers(8, 255), st.integers(0, 255)), min_size=1, max_size=3)
 )
 @settings(max_examples=400)
 def test_forged_frames_with_a_right_checksum_raise_or_decode(number, edits):

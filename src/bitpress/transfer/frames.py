@@ -16,11 +16,12 @@ import xxhash
 from bitpress._core import backend, launch
 from bitpress._core.errors import CorruptDataError
 from bitpress._core.lazy import load
+from bitpress._core.memory import CPU
 from bitpress._core.units import MIB
 from bitpress.lossless.stream import LINE, VERSION
 
 MAGIC = int.from_bytes(b"\x89BPW" + bytes([VERSION]), "little")
-OPENING = LINE  # bytes of frame 0, which has no parts
+OPENING = 8 * LINE  # bytes of frame 0
 MOST_PARTS, MOST_BYTES = 506, 128 * MIB
 _FIELDS = 6  # checksum, magic, number, the next two frames' sizes, parts; then each part's size
 
@@ -56,8 +57,13 @@ def _moved(memory: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def seal(frames: Iterable[Frame], device: torch.device) -> Iterator[torch.Tensor]:
-    """The opening and then the frames, with their headers, on the link's device."""
-    coming = chain([Frame(torch.empty(OPENING, dtype=torch.uint8, device=device), ())], frames)
+    """The frames with their headers, on the link's device. The first is the opening, if it fits."""
+    first, opening = next(frames := iter(frames)), torch.zeros(OPENING, dtype=torch.uint8, device=CPU)
+    if len(first.memory) <= OPENING:
+        opening[: len(first.memory)] = first.memory
+        coming = chain([Frame(opening, first.sizes)], frames)
+    else:
+        coming = chain([Frame(opening, ()), first], frames)
     ahead = deque(islice(coming, 2))
     for number in count():
         ahead.extend(islice(coming, 1))
@@ -88,7 +94,8 @@ def open_frame(frame: torch.Tensor, number: int) -> tuple[list[int], list[slice]
     sizes = words[_FIELDS : _FIELDS + max(parts, 0)]
     starts = list(accumulate(map(padded, sizes), initial=header_bytes(parts)))
     if (
-        (own_number, len(sizes), starts[-1]) != (number, parts, len(frame))
+        (own_number, len(sizes)) != (number, parts)
+        or (starts[-1] != len(frame) if number else starts[-1] > len(frame))
         or min(sizes, default=0) < 0
         or not all(0 <= size <= MOST_BYTES and size % LINE == 0 for size in later)
     ):

@@ -158,7 +158,7 @@ class Reader:
 
     def take(self, frame: torch.Tensor, places: list[slice]) -> None:
         """Decodes the frame that was opened last."""
-        if self._opened == 1:
+        if self._opened == 1 and not places:
             return
         if self._description is None:
             self._begin(parse_description(b"".join(frame[at].cpu().numpy().tobytes() for at in places)))
