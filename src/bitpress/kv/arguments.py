@@ -10,6 +10,7 @@ from bitpress._core.lazy import load
 
 INT32, FP32 = (torch.int32,), (torch.float32,)
 ANY = -1
+Plan = tuple[launch.Start | None, launch.Arguments]  # a launch, or else the sizes that the CPU's kernel takes
 
 
 def dense(x: torch.Tensor, name: str, align: int = 16) -> torch.Tensor:

@@ -10,12 +10,11 @@ from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
 from bitpress._core.integers import power_of_two
-from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress._core.memory import allocator
-from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
+from bitpress.kv.arguments import ANY, INT32, Plan, address, bind, check_sequences, dense, expect, in_rows
 from bitpress.kv.cache import PagedCache, check_cache
-from bitpress.kv.geometry import Geometry, check_paged
-from bitpress.kv.reference import attention as reference
+from bitpress.kv.geometry import check_paged
 
 Tensor = torch.Tensor
 _WIDTH, _MOST_SPLITS = 512, 32
@@ -90,13 +89,11 @@ def _attention_into(
     tensors = q, sinks, positions, sequences, window, window_table, entries, entry_table, indices, lengths
     window_size, scale = operator.index(window_size), float(scale)
     known = tuple(None if x is None else facts(x) for x in tensors)
-    near, far, start = _plan(known, window_layout, window_rows, entry_layout, entry_rows, window_size, scale)
+    start, sizes = _plan(known, window_layout, window_rows, entry_layout, entry_rows, window_size, scale)
     if start:
         start((*map(address, tensors), out.data_ptr()))
     elif len(q):
-        paged = None if entries is None or far is None or entry_table is None else (entries, far, entry_table)
-        choice, caches = (sequences, indices, lengths), ((window, near, window_table), paged)
-        reference.attention(q, sinks, positions, choice, caches, window_size, scale, out)
+        load("bitpress.kv.cpu.attention").attention(tensors, out, sizes)
 
 
 def _tiles(tokens: int, heads: int, rows: int, wide: bool, machine: backend.Hardware) -> tuple[int, ...]:
@@ -120,7 +117,7 @@ def _plan(
     entry_rows: int,
     window_size: int,
     scale: float,
-) -> tuple[Geometry, Geometry | None, Start | None]:
+) -> Plan:
     q, sinks, positions, sequences, window, window_table, entries, entry_table, indices, lengths = tensors
     device = q[0]
     expect(q, "q", device, (ANY, ANY, _WIDTH))
@@ -146,7 +143,8 @@ def _plan(
     if lengths:
         expect(lengths, "lengths", device, (tokens,), INT32)
     if not backend.uses_triton(device):
-        return near, far, None
+        paged = near.cpu_sizes(window_table), far.cpu_sizes(entry_table) if far else (0,) * 9
+        return None, ((tokens, heads, batch, window_size, chosen, kinds.float_bits(scale)), *paged)
 
     machine = backend.hardware(device)
     wide = kinds.F32 in (FLOATS[q[1]], window_layout, entry_layout) or not machine.shared_bytes
@@ -158,7 +156,7 @@ def _plan(
     programs = tokens * -(-heads // band) * splits
     attend = bind(device, "attention.ATTENTION", programs, (sizes, *caches), constants)
     if splits == 1:
-        return near, far, lambda addresses: attend((*addresses, 0))
+        return lambda addresses: attend((*addresses, 0)), ()
     join = bind(device, "attention.JOIN", tokens * heads, ((splits,),), (FLOATS[q[1]], power_of_two(splits)))
     new_scratch = allocator((tokens, heads, splits, _WIDTH * q[1].itemsize + 32), torch.uint8, device)
 
@@ -167,7 +165,7 @@ def _plan(
         attend((*addresses, scratch.data_ptr()))
         join((addresses[-1], scratch.data_ptr()))
 
-    return near, far, start
+    return start, ()
 
 
 _attention_op = register(

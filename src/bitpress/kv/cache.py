@@ -1,16 +1,18 @@
 """`PagedCache`, a tensor of pages with its format."""
 
 import operator
+from functools import lru_cache
 from typing import Self
 
 import torch
 
 from bitpress._core import kinds
 from bitpress._core.checks import Device, check_tensor, facts
+from bitpress._core.graphs import outside_graphs
+from bitpress._core.lazy import load
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, expect, written
-from bitpress.kv.geometry import measure, page_bytes
-from bitpress.kv.reference import pages
+from bitpress.kv.arguments import ANY, INT32, dense, expect, written
+from bitpress.kv.geometry import Geometry, measure, page_bytes
 
 LAYOUTS = {
     "bf16": kinds.BF16,
@@ -22,11 +24,27 @@ LAYOUTS = {
     "flashmla": job.FLASHMLA,
 }
 
+_measure = lru_cache(256)(measure)
+
 
 def _layout(format: str) -> int:
     if format not in LAYOUTS:
         raise ValueError(f"format must be one of {', '.join(LAYOUTS)}, got {format!r}")
     return LAYOUTS[format]
+
+
+def _pages_to_cpu(
+    data: torch.Tensor, geometry: Geometry, pages: torch.Tensor
+) -> tuple[torch.Tensor, Geometry]:
+    """A cache of just these pages, which must exist."""
+    used = page_bytes(*geometry[:3])[0]
+    whole = data.new_empty(0, dtype=torch.uint8).set_(data.untyped_storage())
+    every = whole.as_strided(
+        (geometry.pages, used), (geometry.page_step, 1), data.storage_offset() * data.itemsize
+    )
+    return every[pages.to(data.device)].cpu().contiguous(), geometry._replace(
+        pages=len(pages), page_step=used
+    )
 
 
 class PagedCache:
@@ -72,17 +90,27 @@ class PagedCache:
         """What `compressor_postprocess_scatter` calls this format."""
         return 0 if self.format in ("bf16", "fp16", "fp32") else self.layout
 
+    @outside_graphs
     def read(self, blocks: torch.Tensor, count: int) -> torch.Tensor:
         """The first `count` entries of the sequence with this row of a block table, in float32. Waits."""
         check_tensor(blocks, "blocks")
         expect(facts(blocks), "blocks", blocks.device, (ANY,), INT32)
         if count < 0:
             raise ValueError(f"count must not be negative, got {count}")
-        entries = torch.arange(count, device=self.data.device)
-        values, exists = pages.read(self.data, self._geometry, blocks.to(entries.device), entries)
-        if not exists.all():
-            raise ValueError(f"entry {int(entries[~exists][0])} has no page")
-        return values
+        data, rows, count = self.data, self.tokens_per_block, operator.index(count)
+        check_tensor(data, "data")
+        geometry = _measure(facts(data), "data", self.layout, self.head_dim, rows)
+        table = dense(blocks[None, : -(-count // rows)].cpu(), "blocks", 4)
+        paged = next(k for k, page in enumerate([*table.tolist()[0], -1]) if not 0 <= page < geometry.pages)
+        if paged * rows < count:
+            raise ValueError(f"entry {paged * rows} has no page")
+        if data.is_cuda:
+            data, geometry = _pages_to_cpu(data, geometry, table[0])
+            table = torch.arange(paged, dtype=torch.int32, device="cpu")[None]
+        out = torch.empty((count, self.head_dim), dtype=torch.float32, device="cpu")
+        at, sizes = (data.data_ptr(), table.data_ptr(), 0), geometry.cpu_sizes(facts(table))
+        load("bitpress.kv.cpu.gather").read(at, sizes, 0, range(count), out.data_ptr(), 0, (data, table, out))
+        return out.to(self.data.device)
 
     def __repr__(self) -> str:
         sizes = f"{self.pages} pages of {self.tokens_per_block} x {self.head_dim}"

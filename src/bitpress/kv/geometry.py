@@ -26,6 +26,11 @@ class Geometry(NamedTuple):
         """What a kernel's `open_cache` takes."""
         return min(self.pages, 1 << 31), self.page_step, min(table[2][1], 1 << 31), table[3][0]
 
+    def cpu_sizes(self, table: Facts) -> tuple[int, ...]:
+        """With what a GPU's kernel has as constants."""
+        entry = job.data_bytes(self.layout, self.width), job.scale_bytes(self.layout, self.width)
+        return *self.sizes(table), self.layout, self.width, self.rows, *entry
+
 
 def page_bytes(layout: int, width: int, rows: int) -> tuple[int, int]:
     """Those that a page uses, and the usual step to the next."""

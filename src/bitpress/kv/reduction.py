@@ -9,11 +9,12 @@ import torch
 from bitpress._core import backend
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
-from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress.kv.arguments import (
     ANY,
     FP32,
     INT32,
+    Plan,
     bind,
     byte_steps,
     check_sizes,
@@ -22,7 +23,6 @@ from bitpress.kv.arguments import (
     in_rows,
     written,
 )
-from bitpress.kv.reference import ops as reference
 
 Tensor = torch.Tensor
 
@@ -119,11 +119,12 @@ def _reduce(
         dense(cu_kv_comp, "cu_kv_comp", 4),
         *(() if start_pos is None else (start_pos,)),
     )
-    if start := _plan(batch, page, width, ratio, next_n, *map(facts, tensors)):
-        start((*map(Tensor.data_ptr, tensors), 0)[:11])
+    start, sizes = _plan(batch, page, width, ratio, next_n, *map(facts, tensors))
+    at = (*map(Tensor.data_ptr, tensors), 0)[:11]
+    if start:
+        start(at)
     else:
-        starts = kv_lens - next_n if start_pos is None else start_pos
-        reference.reduction(tensors[:10], starts, batch, start_pos is None)
+        load("bitpress.kv.cpu.reduction").reduce(at, sizes, tensors)
 
 
 def _teams(ratio: int, width: int, windows: int, next_n: int) -> tuple[int, int]:
@@ -136,8 +137,7 @@ def _teams(ratio: int, width: int, windows: int, next_n: int) -> tuple[int, int]
 
 
 @lru_cache(1024, typed=True)
-def _plan(batch: int, page: int, width: int, ratio: int, next_n: int, *tensors: Facts) -> Start | None:
-    """None for the reference."""
+def _plan(batch: int, page: int, width: int, ratio: int, next_n: int, *tensors: Facts) -> Plan:
     kv_score, ape, paged_kv, paged_score, table_kv, table_score, output, *lists = tensors
     batch, page, width, ratio, next_n = map(operator.index, (batch, page, width, ratio, next_n))
     device, state = kv_score[0], check_sizes(ratio, width)
@@ -161,8 +161,10 @@ def _plan(batch: int, page: int, width: int, ratio: int, next_n: int, *tensors: 
     for name, numbers in zip(("kv_lens", "cu_seq_lens", "cu_kv_comp", "start_pos"), lists, strict=False):
         expect(numbers, name, device, (ANY,), INT32, batch)
     tokens, (output_step,) = kv_score[2][0], byte_steps(output, "output")
+    sizes = batch, tokens, kv_score[3][0] * kv_score[1].itemsize, output[2][0], output_step, next_n
+    constants = FLOATS[kv_score[1]], FLOATS[paged_kv[1]], FLOATS[output[1]], ratio, width, page
     if not backend.uses_triton(device):
-        return None
+        return None, (sizes + constants, *pools)
 
     groups, columns = _teams(ratio, width, batch if decode else tokens // ratio, next_n)
     span, ragged = 4 * groups if ratio == 4 else ratio, not decode and batch > 1
@@ -171,12 +173,9 @@ def _plan(batch: int, page: int, width: int, ratio: int, next_n: int, *tensors: 
     else:  # enough for the windows that the tokens touch; at ratio 4 they also feed the next
         shares = (min(next_n or tokens, tokens) + (6 if ratio == 4 else ratio - 2)) // span + 1
         tasks = batch * shares
-    token_step = kv_score[3][0] * kv_score[1].itemsize
-    sizes = batch, tokens, token_step, output[2][0], output_step, next_n, shares
-    kinds = FLOATS[kv_score[1]], FLOATS[paged_kv[1]], FLOATS[output[1]]
-    constants = *kinds, ratio, width, page, decode, ragged, groups, columns
+    variant = *constants, decode, ragged, groups, columns
     programs = tasks * width // columns if batch else 0
-    return bind(device, "reduction.REDUCTION", programs, (sizes, *pools), constants)
+    return bind(device, "reduction.REDUCTION", programs, ((*sizes, shares), *pools), variant), ()
 
 
 _TENSORS = (

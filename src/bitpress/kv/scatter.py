@@ -9,12 +9,13 @@ import torch
 from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import needs_operator, register
-from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress.kv import job
 from bitpress.kv.arguments import (
     ANY,
     FP32,
     INT32,
+    Plan,
     address,
     bind,
     byte_steps,
@@ -24,8 +25,7 @@ from bitpress.kv.arguments import (
     in_rows,
     written,
 )
-from bitpress.kv.geometry import Geometry, check_rotation, measure
-from bitpress.kv.reference import ops as reference
+from bitpress.kv.geometry import check_rotation, measure
 
 Tensor = torch.Tensor
 _LANES = 128
@@ -104,13 +104,14 @@ def _scatter(
         written(scale_output, "scale_output", 4) if scaled and scale_output is not None else None,
     )
     known = (None if x is None else facts(x) for x in outputs)
-    geometry, start = _plan(
+    start, sizes = _plan(
         float(eps), nope, rope, rows, cache_type, bool(mix), (*map(facts, inputs), facts(cache)), *known
     )
+    at = *map(Tensor.data_ptr, inputs), cache.data_ptr(), *map(address, outputs)
     if start:
-        start((*map(Tensor.data_ptr, inputs), cache.data_ptr(), *map(address, outputs)))
+        start(at)
     else:
-        reference.scatter(inputs, outputs, cache, geometry, eps, mix)
+        load("bitpress.kv.cpu.scatter").scatter(at, sizes, (inputs, cache, outputs))
 
 
 def _check_copy(x: Facts, name: str, device: torch.device, rows: int, row_bytes: int) -> None:
@@ -134,7 +135,7 @@ def _plan(
     kv_out: Facts | None,
     quant_output: Facts | None,
     scale_output: Facts | None,
-) -> tuple[Geometry, Start | None]:
+) -> Plan:
     kv_comp, gains, cos_sin, position_ids, num_outputs, cu_kv_comp, start_pos, table, mask, cache = tensors
     nope, rope, page_rows, cache_type = map(operator.index, (nope, rope, page_rows, cache_type))
     device, width = kv_comp[0], nope + rope
@@ -160,13 +161,16 @@ def _plan(
     if scale_output:
         _check_copy(scale_output, "scale_output", device, rows, job.scale_bytes(layout, width))
     steps = kv_comp[3][0] * kv_comp[1].itemsize, byte_steps(kv_out, "kv_out")[0] if kv_out else 0
+    sizes = rows, *steps, kinds.float_bits(eps), cos_sin[2][0], batch
+    floats = FLOATS[kv_comp[1]], FLOATS[gains[1]]
     if not backend.uses_triton(device):
-        return geometry, None
+        return None, ((*sizes, *floats, rope, int(mix)), geometry.cpu_sizes(table))
     search_step = 1 << (batch.bit_length() - 1) // 5 * 5 if batch > 1 else 0
-    sizes = rows, *steps, kinds.float_bits(eps), cos_sin[2][0], batch, search_step
-    constants = FLOATS[kv_comp[1]], FLOATS[gains[1]], layout, width, page_rows, rope, mix, _LANES
+    constants = *floats, layout, width, page_rows, rope, mix, _LANES
     programs = -(-rows * width // (_LANES * job.CHANNELS)) if batch else 0
-    return geometry, bind(device, "scatter.SCATTER", programs, (sizes, geometry.sizes(table)), constants)
+    return bind(
+        device, "scatter.SCATTER", programs, ((*sizes, search_step), geometry.sizes(table)), constants
+    ), ()
 
 
 _scatter_op = register(

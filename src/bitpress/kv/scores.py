@@ -8,12 +8,11 @@ from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, check_tensor, facts
 from bitpress._core.graphs import needs_operator, register
 from bitpress._core.integers import power_of_two
-from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, address, bind, check_sequences, dense, expect, in_rows
+from bitpress.kv.arguments import ANY, INT32, Plan, address, bind, check_sequences, dense, expect, in_rows
 from bitpress.kv.cache import PagedCache, check_cache
-from bitpress.kv.geometry import Geometry, check_paged
-from bitpress.kv.reference import attention as reference
+from bitpress.kv.geometry import check_paged
 
 Tensor = torch.Tensor
 _WIDTH, _MOST_HEADS = 128, 128
@@ -74,11 +73,12 @@ def _scores_into(
     table = in_rows(table, "block_table", 4)
     scale = max(q.shape[1] * _WIDTH, 1) ** -0.5 if scale is None else float(scale)
     known = *map(facts, (q, weights, lengths, keys, table)), None if sequences is None else facts(sequences)
-    geometry, start = _plan(*known, layout, page_rows, out.shape[1], scale)
+    start, sizes = _plan(*known, layout, page_rows, out.shape[1], scale)
+    tensors = q, weights, lengths, sequences, keys, table, out
     if start:
-        start(tuple(map(address, (q, weights, lengths, sequences, keys, table, out))))
+        start(tuple(map(address, tensors)))
     elif len(q):
-        reference.scores(q, weights, lengths, sequences, (keys, geometry, table), scale, out)
+        load("bitpress.kv.cpu.attention").scores(tensors, *sizes, scale)
 
 
 @lru_cache(1024)
@@ -93,7 +93,7 @@ def _plan(
     page_rows: int,
     columns: int,
     scale: float,
-) -> tuple[Geometry, Start | None]:
+) -> Plan:
     device, (tokens, heads, _) = q[0], q[2]
     expect(q, "q", device, (ANY, ANY, _WIDTH))
     if not 0 < heads <= _MOST_HEADS:
@@ -103,7 +103,7 @@ def _plan(
     geometry = check_paged(keys, table, ("keys", "block_table"), device, layout, _WIDTH, page_rows)
     check_sequences(sequences, device, tokens, table[2][0])
     if not backend.uses_triton(device):
-        return geometry, None
+        return None, (geometry.cpu_sizes(table),)
 
     machine = backend.hardware(device)
     in_e4m3 = (
@@ -116,7 +116,7 @@ def _plan(
     padded = max(power_of_two(heads), 16)
     constants = FLOATS[q[1]], FLOATS[weights[1]], layout, page_rows, geometry.align, padded, in_e4m3, tile
     programs = tokens * -(-columns // span)
-    return geometry, bind(device, "scores.SCORES", programs, (sizes, geometry.sizes(table)), constants)
+    return bind(device, "scores.SCORES", programs, (sizes, geometry.sizes(table)), constants), ()
 
 
 _scores_op = register(

@@ -10,10 +10,10 @@ from bitpress._core import backend, kinds
 from bitpress._core.checks import FLOATS, Facts, facts
 from bitpress._core.graphs import register
 from bitpress._core.launch import Start
+from bitpress._core.lazy import load
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, address, bind, check_device, dense, expect, in_rows
-from bitpress.kv.geometry import Geometry, measure
-from bitpress.kv.reference import step as reference
+from bitpress.kv.arguments import ANY, INT32, Plan, address, bind, check_device, dense, expect, in_rows
+from bitpress.kv.geometry import measure
 
 Tensor = torch.Tensor
 _MOST_FETCHED = 1 << 24  # values; in larger calls, what is fetched early leaves the cache unused
@@ -44,15 +44,14 @@ def step(kv_score: Tensor, slots: Tensor, counts: Tensor | None, table: Tensor, 
     counts = None if counts is None else dense(counts, "counts", 4)
     table = in_rows(table, "block_table", 4)
     ape, _, cos_sin, rings, _, _, _, data = own = rest[:8]
-    _, _, _, eps, mix = settings = rest[8:]
     batch = facts(kv_score), facts(slots), None if counts is None else facts(counts), facts(table)
-    geometry, start = _plan(*batch, len(ape), facts(cos_sin), facts(rings), facts(data), *settings)
+    start, sizes = _plan(*batch, len(ape), facts(cos_sin), facts(rings), facts(data), *rest[8:])
+    first = kv_score.data_ptr(), slots.data_ptr(), address(counts), table.data_ptr()
     if start:
-        first = kv_score.data_ptr(), slots.data_ptr(), address(counts), table.data_ptr()
         start((*first, *map(Tensor.data_ptr, own), alarm(kv_score.is_cuda).address))
-    elif len(slots):
-        each = [len(kv_score) // len(slots)] * len(slots) if counts is None else counts.tolist()
-        reference.step((kv_score, slots, table, *own), each, geometry, eps, mix)
+    else:
+        owners = kv_score, slots, counts, table, own
+        load("bitpress.kv.cpu.step").step((*first, *map(Tensor.data_ptr, own)), sizes, owners)
 
 
 @lru_cache(1024)
@@ -70,7 +69,7 @@ def _plan(
     page_rows: int,
     eps: float,
     mix: bool,
-) -> tuple[Geometry, Start | None]:
+) -> Plan:
     device, dtype, (slot_count, ring_rows, columns), _ = rings
     check_device(kv_score, "kv_score", device, "the Compressor")
     expect(kv_score, "kv_score", device, (ANY, columns), (dtype,))
@@ -84,10 +83,15 @@ def _plan(
             f"without counts, the {batch} sequences must have equal shares of the {tokens} tokens"
         )
     geometry = measure(cache, "the cache", layout, width, page_rows)
+    token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
+    sizes = batch, tokens, token_step, kinds.float_bits(eps), positions, slot_count
+    each, rope = tokens // max(batch, 1), 2 * cos_sin[2][2]
     if not backend.uses_triton(device):
-        return geometry, None
+        return None, (
+            (*sizes, each, FLOATS[dtype], ratio, rope, int(mix), ring_rows),
+            geometry.cpu_sizes(table),
+        )
 
-    each = tokens // max(batch, 1)
     lanes = 128 if ratio == 4 and each > 4 else width // job.CHANNELS
     span = lanes * job.CHANNELS // width * ratio
     most = _TASKS_EACH * max(backend.hardware(device).processors, 1)
@@ -96,11 +100,9 @@ def _plan(
     shares = span.bit_length() - 1 if counts else -(-each // span)
     programs = 0 if not batch else batch + tokens // span if counts else batch * shares
     ahead = 2 if ratio != 4 and tokens * width <= _MOST_FETCHED else 0
-    token_step, positions = kv_score[3][0] * dtype.itemsize, min(cos_sin[2][0], 1 << 30)
-    sizes = batch, tokens, token_step, kinds.float_bits(eps), positions, slot_count, shares, each
-    entry = layout, ratio, width, page_rows, 2 * cos_sin[2][2], mix
+    entry = layout, ratio, width, page_rows, rope, mix
     constants = FLOATS[dtype], *entry, ring_rows, bool(counts), ahead, lanes
-    return geometry, bind(device, "step.STEP", programs, (sizes, geometry.sizes(table)), constants)
+    return bind(device, "step.STEP", programs, ((*sizes, shares, each), geometry.sizes(table)), constants), ()
 
 
 def rollback(slots: Tensor, counts: Tensor | None, marks: Tensor, faults: Tensor) -> None:
@@ -109,7 +111,8 @@ def rollback(slots: Tensor, counts: Tensor | None, marks: Tensor, faults: Tensor
         word = alarm(slots.is_cuda).address
         start((slots.data_ptr(), address(counts), marks.data_ptr(), faults.data_ptr(), word))
     else:
-        reference.rollback(slots, counts, marks, faults)
+        at = slots.data_ptr(), address(counts), marks.data_ptr(), faults.data_ptr()
+        load("bitpress.kv.cpu.step").rollback(at, slots.shape[0], marks.shape[0])
 
 
 @lru_cache(1024)
