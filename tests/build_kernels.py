@@ -118,6 +118,7 @@ def kv(arch):
             chosen = {"indices": int32([[0] * 512] * tokens)} if ratio == 4 else {"lengths": lengths}
             kv.sparse_attention(q, torch.zeros(64), lengths, cache, table, cache, table, **chosen)
     compressor.free([0])
+    kv.hadamard(torch.zeros(2, 128).bfloat16())
     for format in ("fp8_scaled", "mxfp4"):
         q, keys = torch.zeros(2, 64, 128).bfloat16(), kv.PagedCache.zeros(4, format, 128, 64)
         kv.index_scores(q, torch.zeros(2, 64), keys, table, int32([0, 0]))

@@ -164,9 +164,16 @@ def test_no_rows(device):
     assert (cache.data == GUARD).all()
 
 
-def test_hadamard():
-    x = torch.randn(2, 3, 128)
-    torch.testing.assert_close(kv.hadamard(x), (x.double() @ spec.hadamard_matrix(128)).float())
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [16, 128, 512])
+def test_hadamard(width, dtype, device):
+    whole = torch.randn(2, 3, width + 1, dtype=dtype, device=device)
+    for x in (whole[..., 1:], whole.flatten()[1 : width + 1], whole[..., 1:].clone(), whole[:0, :, 1:]):
+        got = kv.hadamard(x)
+        torch.testing.assert_close(got.cpu(), (x.cpu().double() @ spec.hadamard_matrix(width)).to(dtype))
+        learning = kv.hadamard(x.clone().requires_grad_())
+        assert learning.requires_grad
+        assert torch.equal(learning, got)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,21 @@ _PLAIN, _ROTARY = np.int64([job.FLASHMLA_PLAIN, 512 - job.FLASHMLA_PLAIN])
 
 
 @part
-def transform(row: int, width: int, gains: int, eps_bits: int, turns: int, rope: int, mix: int) -> None:
+def mix(row: int, width: int) -> None:
+    """The Hadamard transform in place, which takes an odd number of stages."""
+    x, y, half = pointer(row, f32), pointer(stack_bytes(ROW_BYTES), f32), width >> 1
+    for _ in range(7 if width == 128 else 9):  # each stage rotates the bits of the channels' numbers
+        for c in range(half):
+            a, b = x[2 * c], x[2 * c + 1]
+            y[c], y[half + c] = a + b, a - b
+        x, y = y, x
+    factor = f32(1 / np.sqrt(width))
+    for c in range(width):
+        y[c] = x[c] * factor
+
+
+@part
+def transform(row: int, width: int, gains: int, eps_bits: int, turns: int, rope: int, mixes: int) -> None:
     """RMSNorm, RoPE by the cosines and sines at `turns`, and if asked the Hadamard transform, in place."""
     x, squares = pointer(row, f32), f32(0)
     for c in range(width):
@@ -34,15 +48,8 @@ def transform(row: int, width: int, gains: int, eps_bits: int, turns: int, rope:
     for c in range(rope >> 1):
         a, b, cosine, sine = y[2 * c], y[2 * c + 1], cosines[c], sines[c]
         y[2 * c], y[2 * c + 1] = a * cosine - b * sine, b * cosine + a * sine
-    if mix:
-        y, half, factor = pointer(stack_bytes(ROW_BYTES), f32), width >> 1, f32(1 / np.sqrt(width))
-        for _ in range(7 if width == 128 else 9):  # each stage rotates the bits of the channels' numbers
-            for c in range(half):
-                a, b = x[2 * c], x[2 * c + 1]
-                y[c], y[half + c] = a + b, a - b
-            x, y = y, x
-        for c in range(width):
-            y[c] = x[c] * factor
+    if mixes:
+        mix(row, width)
 
 
 @inlined

@@ -46,7 +46,7 @@ def _partner(x: tl.tensor, APART: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _hadamard(x: Words, column: tl.tensor, WIDTH: tl.constexpr) -> Words:
+def mix(x: Words, column: tl.tensor, WIDTH: tl.constexpr) -> Words:
     a, b, c, d = x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]
     x = (a + c, b + d, a - c, b - d)
     mixed: Words = ()
@@ -79,7 +79,7 @@ def transform(
             tl.where(turning, tl.fma(a, cosine, b * sine * -1.0), a),
             tl.where(turning, tl.fma(b, cosine, a * sine), b),
         )
-    return _hadamard(turned, column, WIDTH) if HADAMARD else turned
+    return mix(turned, column, WIDTH) if HADAMARD else turned
 
 
 @triton.jit
