@@ -13,8 +13,8 @@ from bitpress.kv.cpu.floats import add_unordered
 f32, i32 = np.float32, np.int32
 ROW_BYTES = 4 * 512
 # Numba would compile a function anew for each Python constant that it is given.
-_E2M1, _E4M3, _E8M0, _BF16 = np.int64([kinds.E2M1, kinds.E4M3, kinds.E8M0, kinds.BF16])
-_PLAIN, _ROTARY = np.int64([job.FLASHMLA_PLAIN, 512 - job.FLASHMLA_PLAIN])
+_E2M1, _E4M3, _E8M0, _BF16 = map(np.int64, (kinds.E2M1, kinds.E4M3, kinds.E8M0, kinds.BF16))
+_PLAIN, _ROTARY = np.int64(job.FLASHMLA_PLAIN), np.int64(512 - job.FLASHMLA_PLAIN)
 
 
 @part
@@ -97,9 +97,9 @@ def encode(row: int, layout: int, width: int, data: int, scales: int) -> None:
         kind = layout
     narrow(row, kind, width, data)
     x, codes = pointer(row, f32), pointer(data, np.uint8)
-    for c in range(width if kind == _E4M3 else 0):
-        codes[c] |= np.uint8(0 if x[c] == x[c] else 0x7F)
-        codes[c] &= np.uint8(0xFF if x[c] == x[c] else 0x7F)
+    for c in range(width if kind == _E4M3 else 0):  # `narrow` has no code for NaN
+        code = codes[c]
+        codes[c] = code if x[c] == x[c] else np.uint8(0x7F)
 
 
 @inlined

@@ -7,7 +7,7 @@ and, relative to that, the sum of weights and of weighted values. Then come FOLD
 import numpy as np
 
 from bitpress._core import kinds
-from bitpress._core.host import inlined, part, pointer
+from bitpress._core.host import inlined, part, pointer, prefetch
 from bitpress._core.host_elements import widen
 from bitpress.kv.cpu.floats import exp_below, fma
 from bitpress.kv.job import FOLD
@@ -37,6 +37,9 @@ def load_token(
     """Widens a row of `kv_score`, or at ratio 4 a half of it, to `token_rows`, and adds the bias."""
     state, item = 2 * width if ratio == 4 else width, kind % kinds.WIDTHS // 8
     column = width if upper and ratio == 4 else 0
+    for line in range(column * item, (column + width) * item, 64):  # FOLD tokens on, if rows lie close
+        prefetch(row + 2 * FOLD * state * item + line)
+        prefetch(row + (2 * FOLD + 1) * state * item + line)
     widen(row + column * item, kind, width, to)
     widen(row + (state + column) * item, kind, width, to + PITCH)
     gates, bias = (
