@@ -38,8 +38,8 @@ def scores(tensors: tuple[Tensor, ...], cache: Sizes, scale: float) -> None:
     q, weights = q.detach(), (weights.detach().float() * scale)[:, None]
     piece = _PIECE * torch.get_num_threads()
     span = max(min(piece // width, columns), 1)
-    rows, missing, band = _new(span, width), _new(span, dtype=torch.bool), 4 * piece // (span * heads)
-    dots, sums = _new(min(band, tokens) * heads * span), _new(min(band, tokens) * span)
+    band = 4 * piece // (max(span, width) * heads)
+    rows, missing, dots = _new(span, width), _new(span, dtype=torch.bool), _new(0)
     at, to, end = (keys.data_ptr(), table.data_ptr(), 0), (rows.data_ptr(), missing.data_ptr()), 0
     for b, run in groupby(_sequences(sequences, tokens, len(table))):
         begin, end = end, end + len(list(run))
@@ -53,12 +53,11 @@ def scores(tensors: tuple[Tensor, ...], cache: Sizes, scale: float) -> None:
             for token in range(begin, end, band):
                 n = min(band, end - token)
                 if max(seen[token : token + n]) > first:
-                    x, y = dots[: n * heads * count].view(-1, count), sums[: n * count].view(n, 1, count)
-                    torch.mm(q[token : token + n].float().view(-1, width), rows[:count].T, out=x)
-                    torch.bmm(weights[token : token + n], x.relu_().view(n, heads, count), out=y)
+                    some, y = slice(token, token + n), out[token : token + n, None, first : first + count]
+                    torch.matmul(q[some].float(), rows[:count].T, out=dots.resize_(n, heads, count))
+                    torch.bmm(weights[some], dots.relu_(), out=y)
                     if found < count:
                         y.masked_fill_(missing[:count], -torch.inf)
-                    out[token : token + n, None, first : first + count] = y
 
 
 @kernel
@@ -84,32 +83,26 @@ def attention(tensors: tuple[Tensor, ...], out: Tensor, sizes: tuple[Sizes, ...]
     q, sinks, positions, sequences, window, window_table, entries, entry_table, indices, lengths = tensors
     (tokens, heads, batch, window_size, chosen, scale_bits), near, far = sizes
     q, sinks, places = q.detach(), sinks.detach().float(), positions.tolist()
-    table_rows, visible = (
-        _sequences(sequences, tokens, batch),
-        [1 << 31] * tokens if lengths is None else lengths.tolist(),
-    )
-    covered = near[2] * near[6]
-    room = min(window_size, covered, max(*places, -1) + 1)
+    visible = [1 << 31] * tokens if lengths is None else lengths.tolist()
+    table_rows, covered = _sequences(sequences, tokens, batch), near[2] * near[6]
+    room = min(window_size, covered, max(*places, -1) + 1)  # the most rows that a token can see
     room += min(chosen, max(*visible, 0)) if indices is None else chosen
     band = min(max(_PIECE // (max(room, heads, 1) * _WIDTH), 1) * torch.get_num_threads(), tokens)
-    rows, logits, results = _new(band, room, _WIDTH), _new(band * heads * room), _new(band, heads, _WIDTH)
-    near_at, far_at = (
-        (window.data_ptr(), window_table.data_ptr(), 0),
-        (address(entries), address(entry_table)),
-    )
+    rows, shares, results = _new(band, room, _WIDTH), _new(0), _new(band, heads, _WIDTH)
+    near_at = window.data_ptr(), window_table.data_ptr(), 0
 
     def gather_token(token: int) -> int:
-        b, stop, to = (
-            table_rows[token],
-            places[token] + 1,
-            rows.data_ptr() + 4 * _WIDTH * room * (token % band),
-        )
+        b, stop, seen = table_rows[token], places[token] + 1, visible[token]
         if b < 0 or stop <= 0:
             return 0
+        to = rows.data_ptr() + 4 * _WIDTH * room * (token % band)
         found = gather(near_at, near, b, max(stop - window_size, 0), min(stop, covered), stop, to, 0)
         named = 0 if indices is None else indices.data_ptr() + 4 * chosen * token
-        count = chosen if named else min(chosen, visible[token])
-        return found + gather((*far_at, named), far, b, 0, count, visible[token], to + 4 * _WIDTH * found, 0)
+        far_at, count = (
+            (address(entries), address(entry_table), named),
+            chosen if named else min(chosen, seen),
+        )
+        return found + gather(far_at, far, b, 0, count, seen, to + 4 * _WIDTH * found, 0)
 
     def gather_tokens(first: int, start: int, stop: int) -> list[int]:
         return [gather_token(token) for token in range(first + start, first + stop)]
@@ -119,13 +112,13 @@ def attention(tensors: tuple[Tensor, ...], out: Tensor, sizes: tuple[Sizes, ...]
         parts = spread(partial(gather_tokens, first), n, GRAIN // (room * _WIDTH + 1) + 1, tensors)
         counts = [count for some in parts for count in some]
         most = max(counts)
+        x = rows[:n, :most]
         for k, count in enumerate(counts):
             if count < most:
-                rows[k, count:most] = 0
-        x, shares = rows[:n, :most], logits[: n * heads * most].view(n, heads, most)
-        torch.bmm(q[first : first + n].float(), x.mT, out=shares)
+                x[k, count:] = 0
+        torch.bmm(q[first : first + n].float(), x.mT, out=shares.resize_(n, heads, most))
         for k, count in enumerate(counts):
             _softmax(
-                logits.data_ptr() + 4 * k * heads * most, sinks.data_ptr(), heads, count, most, scale_bits
+                shares.data_ptr() + 4 * k * heads * most, sinks.data_ptr(), heads, count, most, scale_bits
             )
         out[first : first + n] = torch.bmm(shares, x, out=results[:n])

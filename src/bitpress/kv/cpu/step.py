@@ -85,7 +85,8 @@ def _step(at: Sizes, sizes: Sizes, cache: Sizes, first: int, stop: int, commits:
                 pooling.mean(space, width)
                 transform(space, width, gains, eps_bits, cos_sin + 4 * rope * entry * ratio, rope, mix)
                 data, scales = find_entry(kv_cache, table, cache, b, entry)
-                encode(space, layout, width, data, scales)
+                if data:  # which it has, unless the table has changed since
+                    encode(space, layout, width, data, scales)
         if commits:
             for position in range(max(start, length - ring_rows), length):
                 copy(
