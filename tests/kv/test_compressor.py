@@ -44,14 +44,14 @@ def test_formats_and_dtypes(format, width, dtype, device):
 
 
 @pytest.mark.parametrize("ratio", [4, 128])
-def test_the_kernel_gives_the_same_bits_however_tokens_are_cut(ratio, triton_device):
+def test_the_kernel_gives_the_same_bits_however_tokens_are_cut(ratio, device):
     run, tokens = (
-        Sequences(ratio, 128, 2, ratio + 13, triton_device, draft_tokens=2),
+        Sequences(ratio, 128, 2, ratio + 13, device, draft_tokens=2),
         random_tokens(ratio + 13, ratio, 128),
     )
     for slot, cuts in enumerate([[], [1, ratio - 3 + (ratio == 4), ratio + 1]]):
         for chunk in tokens.tensor_split(cuts):
-            run.compressor(chunk.to(triton_device), [slot], run.table[[slot]])
+            run.compressor(chunk.to(device), [slot], run.table[[slot]])
     assert_same(*(run.cache.read(blocks, len(tokens) // ratio) for blocks in run.table))
 
 
