@@ -18,14 +18,9 @@ def assert_all_same(got, expected):
         assert_same(got[name], x)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return request.param
-
-
 def test_save_and_load(tmp_path, tensors, place, level):
     bp.save_file({name: x.to(place) for name, x in tensors.items()}, tmp_path / "a", {"k": "é"}, level=level)
-    for device in {"cpu", place}:
+    for device in {"cpu", place.type}:
         loaded = bp.load_file(str(tmp_path / "a"), device)
         assert_all_same(loaded, tensors)
         assert {x.device.type for x in loaded.values()} == {device}
@@ -105,6 +100,17 @@ def test_one_tensor_is_read_without_the_rest(tmp_path, tensors, place):
             file.get_tensor("bias")
     with pytest.raises(ValueError, match="closed"):
         file.get_tensor("norm")
+
+
+def test_loading_into_given_tensors(tmp_path, tensors, place):
+    bp.save_file(tensors, tmp_path / "a")
+    targets = {name: torch.empty_like(x, device=place) for name, x in tensors.items()}
+    with bp.open_file(tmp_path / "a", place) as file:
+        file.load_into(targets)
+        for x in (targets["norm"][1:], targets["norm"].half(), targets["norm"].T.contiguous().T):
+            with pytest.raises(ValueError, match="'norm' needs a contiguous"):
+                file.load_into({"norm": x})
+    assert_all_same(targets, tensors)
 
 
 def test_slices(tmp_path, place):

@@ -1,13 +1,14 @@
 """Reads tensors from an archive, with the habits of safetensors."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 import torch
+from torch.autograd.graph import increment_version
 
-from bitpress._core.checks import Device, usable_device
+from bitpress._core.checks import Device, check_output, usable_device
 from bitpress._core.memory import clone_bytes, empty, empty_bytes
 from bitpress._core.threads import map_ahead
 from bitpress.files import safetensors_header as st
@@ -64,6 +65,16 @@ class TensorFile:
         self._find(name)
         return TensorSlice(self, name)
 
+    def load_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Fills contiguous tensors on the file's device, which have the dtypes and shapes of their names."""
+        for name, x in tensors.items():
+            check_output(x, name)
+            wanted = self.get_dtype(name), self.get_shape(name), self._device
+            if (x.dtype, x.shape, x.device) != wanted or not x.is_contiguous():
+                raise ValueError("{!r} needs a contiguous {} tensor of {} on {}".format(name, *wanted))
+        increment_version(tensors.values())
+        self._fill({name: x.as_strided((x.numel(),), (1,)).view(torch.uint8) for name, x in tensors.items()})
+
     def _add(self, member: Member, part: Part, tensor: st.Tensor) -> None:
         if tensor.name in self._tensors:
             files = f"{self._tensors[tensor.name][0].name!r} and {member.name!r}"
@@ -89,7 +100,7 @@ class TensorFile:
         for name, data in flat.items():
             member, part, _ = self._find(name)
             loads += _loads(member, part, part.pieces, data)
-        self._load(loads)
+        _load(self._archive, loads, self._device)
 
     def _get_bytes(self, name: str, start: int, stop: int) -> torch.Tensor:
         member, part, _ = self._find(name)
@@ -101,11 +112,8 @@ class TensorFile:
             elif end - piece.size < stop:
                 needed.append(piece)
         data = empty(sum(piece.size for piece in needed), torch.uint8, self._device)
-        self._load(_loads(member, part, needed, data))
+        _load(self._archive, _loads(member, part, needed, data), self._device)
         return clone_bytes(data[start - skipped : stop - skipped], self._device)
-
-    def _load(self, loads: list[Load]) -> None:
-        _load(self._archive, loads, self._device)
 
 
 class TensorSlice:

@@ -39,13 +39,12 @@ class ChunkFolder:
 
     def read(self, key: str, tensors: Sequence[torch.Tensor]) -> None:
         """Fills contiguous tensors on the CPU. Raises `CorruptDataError` unless the file has just them."""
+        wanted = {str(n): x for n, x in enumerate(tensors)}
         with open_file(self.file(key)) as file:
             found = {name: (file.get_dtype(name), file.get_shape(name)) for name in file.keys()}  # noqa: SIM118
-            if file.metadata() != {"key": key} or found != {
-                str(n): (x.dtype, x.shape) for n, x in enumerate(tensors)
-            }:
+            if file.metadata() != {"key": key} or found != {n: (x.dtype, x.shape) for n, x in wanted.items()}:
                 raise CorruptDataError("it holds another chunk, or this one in another layout")
-            file._fill({str(n): x.view(-1).view(torch.uint8) for n, x in enumerate(tensors)})
+            file.load_into(wanted)
 
     def contents(self) -> Iterator[tuple[str, int]]:
         """The key and the bytes of each chunk, oldest first. Removes those whose key is lost."""
