@@ -1,10 +1,16 @@
-"""Takes archives apart and puts them together by docs/format.md."""
+"""Takes archives apart and puts them together by docs/format.md, and runs the commands' work on them."""
 
 import json
 import struct
+from functools import cache
+from pathlib import Path
 
 import xxhash
 
+from bitpress.files import restore, sources, writer
+from bitpress.files.archive import Archive
+
+GOLDEN = Path(__file__).parent / "golden"
 MAGIC = b"\xb7BPA\r\n\x1a\n"
 
 
@@ -17,7 +23,7 @@ def split(data):
 
 
 def join(front, index):
-    text = json.dumps(index).encode()
+    text = index if isinstance(index, bytes) else json.dumps(index).encode()
     text += struct.pack("<Q", len(text))
     return bytes(front) + text + struct.pack("<Q", xxhash.xxh3_64_intdigest(text)) + MAGIC
 
@@ -30,3 +36,30 @@ def pieces(index):
             for piece in part["pieces"]:
                 yield offset, piece, part
                 offset += piece[2]
+
+
+def pack(source, path, level="dense"):
+    writer.pack(sources.find(str(source)), path, level, False, lambda _: None)
+
+
+def verify(path):
+    with (archive := Archive(path)).file:
+        restore.verify(archive, lambda _: None)
+
+
+def unpack(path, target):
+    with (archive := Archive(path)).file:
+        restore.unpack(archive, target, False, lambda _: None)
+
+
+def contents(folder):
+    """Each file's bytes, and None for each subfolder."""
+    return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in folder.rglob("*")}
+
+
+@cache
+def cache_config():
+    """That of the golden cache: a layer with a window of 24, and a full one."""
+    import transformers
+
+    return transformers.Gemma2Config(num_hidden_layers=2, sliding_window=24)

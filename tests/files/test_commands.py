@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import bitpress as bp
 from bitpress.cli import app
+from tests.files.forge import contents
 from tests.files.test_tensors import assert_all_same
 from tests.helpers import raw, run_python
 
@@ -27,10 +28,6 @@ def fails(*arguments):
     (line,) = result.output.splitlines()
     assert line.startswith("error: ")
     return line
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
@@ -166,6 +163,12 @@ def test_a_download_that_lacks_a_shard(tmp_path, offline):
     shards = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
     (offline / "model.safetensors.index.json").write_text(json.dumps(shards))
     assert "lacks second.safetensors" in fails("pack", "org/name", tmp_path / "a.bp")
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"weight_map": []}', '{"weight_map": {"a": {}}}'])
+def test_a_download_with_a_damaged_shard_list(tmp_path, offline, text):
+    (offline / "model.safetensors.index.json").write_text(text)
+    assert "org/name: model.safetensors.index.json" in fails("pack", "org/name", tmp_path / "a.bp")
 
 
 def test_info(tmp_path, plain, tensors):

@@ -212,6 +212,8 @@ class _Parser:
             raise ValueError("two files have one name")
         if folders is None and (len(names) != 1 or "/" in names[0]):
             raise ValueError("an archive of one file must name just that file")
+        if homeless := [n for n in names if "/" in n and n.rpartition("/")[0] not in (folders or ())]:
+            raise ValueError(f"the folder of the name {homeless[0]!r:.200} is not listed")
         if self.offset != index_at:
             raise ValueError("the pieces do not fill the archive")
         return Index(members, folders)

@@ -1,6 +1,5 @@
 """Finds a model's shards and configuration, and reads its tensors one by one."""
 
-import json
 import os
 import re
 import weakref
@@ -15,6 +14,7 @@ from bitpress.files import folders, sources
 from bitpress.files import safetensors_header as st
 from bitpress.files.archive import Archive
 from bitpress.files.index import MAGIC
+from bitpress.files.json_objects import parse_object, weight_map
 from bitpress.files.reader import torch_dtype, torch_shape
 
 SHARD_LIST = ".safetensors.index.json"
@@ -109,10 +109,7 @@ class ModelFiles:
         return lists[0] if lists else None
 
     def _weight_map(self, shard_list: str) -> dict[str, str]:
-        places = (self.json(shard_list) or {}).get("weight_map")
-        if not (isinstance(places, dict) and all(isinstance(shard, str) for shard in places.values())):
-            raise ValueError(f"{self.name}: {shard_list} has no weight_map from tensors to files")
-        return places
+        return weight_map(self.json(shard_list) or {}, f"{self.name}: {shard_list}")
 
     def _open_shards(self, chosen: str | None) -> None:
         places: dict[str, str] = {}
@@ -152,13 +149,3 @@ class ModelFiles:
         for total, count in totals.items():
             if count < int(total):
                 raise ValueError(f"{self.name} has only {count} of {int(total)} shards")
-
-
-def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{what} must hold a JSON object")
-    return parsed

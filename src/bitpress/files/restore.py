@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -74,6 +75,7 @@ def unpack(archive: Archive, target: Path, replace: bool, advance: Advance) -> P
 
 def inside(folder: Path, name: str) -> Path:
     """The index has refused what escapes everywhere; this refuses drives and backslashes where they do."""
-    if Path(name).anchor or Path(name).parts != tuple(name.split("/")):
-        raise CorruptDataError(f"the name {name!r} is not a path inside the archive on this system")
-    return folder / name
+    with suppress(UnicodeEncodeError):
+        if os.fsencode(name) and not Path(name).anchor and Path(name).parts == tuple(name.split("/")):
+            return folder / name
+    raise CorruptDataError(f"the name {name!r} is not a path inside the archive on this system")

@@ -97,13 +97,8 @@ def _read(file: BinaryIO) -> tuple[list[Span], dict[str, str] | None]:
             first, stop = entry["data_offsets"]
             if type(first) is not int or type(stop) is not int or not 0 <= first <= stop:
                 raise ValueError(f"tensor {name!r} has impossible offsets")
-            tensors.append(
-                Span(
-                    checked_tensor(name, entry["dtype"], entry["shape"], stop - first),
-                    data_at + first,
-                    stop - first,
-                )
-            )
+            tensor = checked_tensor(name, entry["dtype"], entry["shape"], stop - first)
+            tensors.append(Span(tensor, data_at + first, stop - first))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"its header is invalid: {cause}") from None

@@ -1,7 +1,6 @@
 """Finds what `pack` is to pack: a file, a folder, or a model on the Hugging Face Hub."""
 
 import errno
-import json
 import os
 import re
 import stat
@@ -12,25 +11,11 @@ from typing import NamedTuple
 
 from bitpress.files import safetensors_header as st
 from bitpress.files.index import MAGIC, MAX_DEPTH, check_counts
+from bitpress.files.json_objects import parse_object, weight_map
 
 # Hub repositories often hold the same weights again in these formats.
-OTHER_WEIGHTS = [
-    f"*.{suffix}"
-    for suffix in [
-        "bin",
-        "pt",
-        "pth",
-        "ckpt",
-        "pkl",
-        "h5",
-        "msgpack",
-        "ot",
-        "onnx",
-        "onnx_data",
-        "gguf",
-        "tflite",
-    ]
-]
+OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot"]
+OTHER_WEIGHTS += ["*.onnx", "*.onnx_data", "*.gguf", "*.tflite"]
 
 
 class SourceFile(NamedTuple):
@@ -70,8 +55,9 @@ def _from_hub(name: str) -> Source:
 
     # Offline, the hub's client hands over whatever an interrupted download has left.
     for shard_list in folder.rglob("*.safetensors.index*.json"):
-        for shard in set(json.loads(shard_list.read_bytes()).get("weight_map", {}).values()):
-            if not (shard_list.parent / str(shard)).exists():
+        what = f"{name}: {shard_list.name}"
+        for shard in set(weight_map(parse_object(shard_list.read_bytes(), what), what).values()):
+            if not os.path.exists(shard_list.parent / shard):  # noqa: PTH110  Path raises for long names
                 raise ValueError(f"the download of {name} lacks {shard}, which {shard_list.name} names")
     note = (
         "Leaving out any weights in other formats (.bin, .onnx, ...); to keep them, pack a downloaded folder."
@@ -138,11 +124,8 @@ def _read_headers(found: list[tuple[str, Path, os.stat_result, bool]]) -> list[S
         if first < len(files):
             files.append(SourceFile(name, path, status, [], None, first))
             continue
-        spans, metadata = (
-            _read_header(path)
-            if has_tensors
-            else ([st.Span(None, 0, status.st_size)] * (status.st_size > 0), None)
-        )
+        whole = [st.Span(None, 0, status.st_size)] if status.st_size else []
+        spans, metadata = _read_header(path) if has_tensors else (whole, None)
         tensors += sum(span.tensor is not None for span in spans)
         check_counts(0, tensors)
         files.append(SourceFile(name, path, status, spans, metadata, None))

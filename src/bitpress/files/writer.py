@@ -67,29 +67,20 @@ def pack(source: Source, target: Path, level: str, replace: bool, advance: Calla
     find_level(level)
     if target.exists() and any(os.path.samestat(target.stat(), file.status) for file in source.files):
         raise ValueError(f"{target} is one of the files being packed")
-    index = Index(
-        [
-            Member(
-                f.name,
-                f.status.st_mode & 0o777,
-                f.metadata,
-                [Part(span.tensor, []) for span in f.spans],
-                f.copy_of,
-            )
-            for f in source.files
-        ],
-        source.folders,
-    )
+    members = [
+        Member(f.name, f.status.st_mode & 0o777, f.metadata, [Part(s.tensor, []) for s in f.spans], f.copy_of)
+        for f in source.files
+    ]
 
     def tasks() -> Iterator[_Task]:
-        for file, member in zip(source.files, index.members, strict=True):
+        for file, member in zip(source.files, members, strict=True):
             for span, part in zip(file.spans, member.parts, strict=True):
                 for start, size in pieces.cut(span.tensor, span.size):
                     yield _Task(part, partial(_read, file, span.start + start, size))
 
-    readers = reduce(and_, (member.mode for member in index.members), 0o044)  # private files stay private
+    readers = reduce(and_, (member.mode for member in members), 0o044)  # private files stay private
     with atomic.new_file(target, replace, 0o600 | readers | readers >> 1) as out:
-        _write(out, index, tasks(), level, advance)
+        _write(out, Index(members, source.folders), tasks(), level, advance)
 
 
 def _read(source: SourceFile, start: int, size: int) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bitpress.files.model import parse_object
+from bitpress.files.json_objects import parse_object
 from bitpress.quant.dialects.catalog import FP8, Catalog, Layer, Settings
 from bitpress.quant.format import Format
 
