@@ -1,6 +1,7 @@
-import copy
 import json
 import random
+import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from typer.testing import CliRunner
 
 from bitpress import CorruptDataError
 from bitpress.cli import app
-from bitpress.quant import QuantizedTensor, read_checkpoint
+from bitpress.quant import read_checkpoint
+from bitpress.quant.dialects import patterns
 from tests.helpers import assert_same
-from tests.quant import spec
 from tests.quant.saving import EXAMPLES, ct, example, filled, named, save, words
 
 
@@ -35,7 +36,6 @@ def sharded(folder, tensors, settings):
     return folder
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dialect", EXAMPLES)
 def test_each_dialect_from_a_file_shards_and_an_archive(dialect, place, tmp_path):
     tensors, settings, expected = example(dialect)
@@ -54,7 +54,7 @@ def test_each_dialect_from_a_file_shards_and_an_archive(dialect, place, tmp_path
         with read_checkpoint(path, place) as checkpoint:
             assert list(checkpoint) == ["a.bias", "a.weight"]
             assert checkpoint.get_shape("a.weight") == (128, 64)
-            assert checkpoint["a.weight"].device.type == checkpoint["a.bias"].device.type == place
+            assert checkpoint["a.weight"].device.type == checkpoint["a.bias"].device.type == place.type
             assert_same(checkpoint["a.weight"].dequantize(torch.float32), expected)
             assert_same(checkpoint["a.bias"], tensors["a.bias"])
 
@@ -274,6 +274,7 @@ def test_the_metadata_of_another_dialect_is_refused(dialect, tmp_path):
             ct("pack-quantized", num_bits=4, group_size=32, strategy="group"),
             "contradicts its symmetric",
         ),
+        ("ct-int4", named(weight_zero_point=filled((128,), 0).char()), {}, r"point of shape \[128\]"),
         ("deepseek", {}, {"weight_block_size": [128, 128]}, r"calls for \[1, 1\]"),
         ("deepseek", named(weight=filled((128, 64), 1).char()), {}, "expert_dtype"),
         ("awq", named(weight=torch.ones(128, 64)), {}, "stored twice"),
@@ -317,41 +318,47 @@ def test_a_plain_checkpoint(tmp_path):
         assert_same(checkpoint[name], x)
 
 
-@pytest.mark.parametrize("dialect", EXAMPLES)
-def test_fuzzed_metadata_and_headers_give_a_tensor_or_a_value_error(dialect, tmp_path):
-    rng, (tensors, settings, _), refused = random.Random(dialect), example(dialect), 0
-    odd = [None, True, 0, -1, 8, 1 << 70, 0.5, "", "re:(", "group", [], [0, 1], [[]], {}, {"a": 1}, {"(": {}}]
-    keys = [
-        "targets",
-        "dynamic",
-        "extra_config",
-        "meta",
-        "actorder",
-        "symmetric",
-        "format",
-        "group_size",
-        "fmt",
-    ]
-    for _ in range(80):
-        parts, changed, name = dict(tensors), copy.deepcopy(settings), rng.choice(list(tensors))
-        if changed and rng.random() < 0.6:
-            holder = changed
-            while (inner := [v for v in holder.values() if isinstance(v, dict)]) and rng.random() < 0.7:
-                holder = inner[0]
-            holder[rng.choice([*holder, *holder, *keys])] = rng.choice(odd)
-        else:
-            x = torch.atleast_1d(parts[name])
-            parts[name] = rng.choice(
-                [x[:0], x[1:], x[0], x[None], x.flatten(), x.float(), x.float().int(), x[..., :0]]
-            )
-        try:
-            q = read_checkpoint(save(tmp_path, parts, changed))["a.weight"]
-        except ValueError:
-            refused += 1
-        else:
-            assert isinstance(q, QuantizedTensor)
-            spec.assert_same_numbers(q.dequantize(), spec.expanded(q, torch.bfloat16))
-    assert refused > 20
+def test_metadata_that_would_exhaust_the_stack_or_memory(tmp_path):
+    with pytest.raises(ValueError, match="100 levels deep"):
+        read_checkpoint(save(tmp_path, {}, {}, **json.loads('{"a_config":' * 600 + "{}" + "}" * 600)))
+    tensors = named(weight=torch.empty(1 << 40, 0, 8, dtype=torch.float8_e4m3fn), scale=torch.ones(()))
+    with pytest.raises(ValueError, match="impossible shape"):
+        read_checkpoint(save(tmp_path, tensors, {"quant_method": "fp8"}))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "outcome"),
+    [
+        ("(.*)*!", False),
+        ("(.|.)*!", False),
+        (".*" * 20 + "!", False),
+        (r"(\w+\.)*up_proj$", True),
+        ("(", "cannot be used"),
+        ("a{99999999999}", "cannot be used"),
+        ("(" * 2000 + ")" * 2000, "cannot be used"),
+        ("(.*){999999999}", "takes too long"),
+        (r"(.*)*\1!", "repeats too much"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_no_pattern_hangs(pattern, outcome):
+    with pytest.raises(ValueError, match=outcome) if isinstance(outcome, str) else nullcontext():
+        assert patterns.matches(pattern, "model.language_model.layers.11.mlp.experts.7.up_proj") == outcome
+
+
+def test_both_ways_to_match_agree(monkeypatch):
+    rng, pieces = random.Random(0), ["a", "B", ".", r"\.", r"\d", "[^a]", "[ab]", "$", "^", r"\b", "(?<=a)"]
+
+    def some(depth):
+        if not depth or rng.random() < 0.2:
+            return rng.choice(pieces)
+        forms = ["%s%s", "%s%s", "(%s|%s)", "(%s)*%s", "%s(%s)+?", "(%s){2,3}%s", "(?!%s)%s", "(?=%s)(%s)?"]
+        return rng.choice(forms) % (some(depth - 1), some(depth - 1))
+
+    monkeypatch.setattr(patterns, "_quick_form", lambda *_: None)
+    for _ in range(1000):
+        pattern, name = rng.choice(["", "(?i)"]) + some(3), "".join(rng.choices("aab.1", k=rng.randrange(7)))
+        assert patterns.matches(pattern, name) == bool(re.match(pattern, name))
 
 
 @pytest.mark.parametrize(

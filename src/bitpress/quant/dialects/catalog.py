@@ -1,6 +1,5 @@
 """What dialects share: a checkpoint's layers, checked by their headers and built on demand."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -92,6 +91,9 @@ class Layer:
             self.result in catalog.tensors and self.result not in catalog.claimed
         ):
             raise self.error("is stored twice")
+        # Nothing in the file bounds the other lengths of an empty weight, but its scales grow with them.
+        if min(shape) < 0 or (0 in shape and prod(filter(None, shape)) > 1 << 20):
+            raise self.error(f"has the impossible shape {list(shape)}")
         catalog.recipes[self.result] = Recipe(tuple(shape), build)
         if catalog.has_activation_scales:
             catalog.claimed.update(self.prefix + part for part in _FOR_ACTIVATIONS if self.has(part))
@@ -112,14 +114,14 @@ class Layer:
         stored = rows, row_bytes * 8 // format.bits
         size = size or stored
         grid = (*stack, *format.grid(*size))
-        spellings = _spellings(grid) + [()] * (format.block == (0, 0))
-        scales = self.part(scale, scale_dtypes, *(() if format.tiled_scales else spellings))
+        shapes = spellings(grid) + [()] * (format.block == (0, 0))
+        scales = self.part(scale, scale_dtypes, *(() if format.tiled_scales else shapes))
         if format.tiled_scales and prod(scales.shape) != prod(grid):
             raise self.error(
                 f"has {prod(scales.shape)} bytes of tiled scales, where its shape calls for {prod(grid)}"
             )
         overall = (
-            self.part(global_scale, FLOATS, (), (1,), *_spellings((*stack, 1, 1))) if global_scale else None
+            self.part(global_scale, FLOATS, (), (1,), *spellings((*stack, 1, 1))) if global_scale else None
         )
         by_column = (
             self.part("pre_quant_scale", FLOATS, size[1:], (1, size[1]))
@@ -164,7 +166,7 @@ class Layer:
         self.add_rows(Format(FP8[tensor.dtype], block), tensor, scale, FLOATS + E8M0 if any_scale else FLOATS)
 
 
-def _spellings(grid: tuple[int, ...]) -> list[tuple[int, ...]]:
+def spellings(grid: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The shapes that producers give to a grid of scales."""
     *stack, down, across = grid
     shapes = [grid, (*stack, down, 1, across, 1)]
@@ -215,13 +217,6 @@ class Settings:
         if len(block) != 2 or not all(type(length) is int and length > 0 for length in block):
             raise ValueError(f"{key} in {self.name} must be two positive numbers, got {block!r:.80}")
         return block[0], block[1]
-
-
-def matches(pattern: str, name: str) -> bool:
-    try:
-        return re.match(pattern, name) is not None
-    except re.error as error:
-        raise ValueError(f"the metadata's pattern {pattern!r:.80} is invalid: {error}") from None
 
 
 def fields(words: torch.Tensor, bits: int) -> torch.Tensor:

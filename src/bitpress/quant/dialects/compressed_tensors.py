@@ -6,7 +6,18 @@ from typing import Any
 import torch
 
 from bitpress.files import safetensors_header as st
-from bitpress.quant.dialects.catalog import E8M0, FLOATS, FP8, Catalog, Layer, Read, Settings, fields, matches
+from bitpress.quant.dialects.catalog import (
+    E8M0,
+    FLOATS,
+    FP8,
+    Catalog,
+    Layer,
+    Read,
+    Settings,
+    fields,
+    spellings,
+)
+from bitpress.quant.dialects.patterns import matches
 from bitpress.quant.encode.ops import PRESETS
 from bitpress.quant.format import Format
 from bitpress.quant.tensor import QuantizedTensor
@@ -29,9 +40,7 @@ def find(catalog: Catalog, settings: Settings) -> None:
     )
     for layer in [*catalog.layers("weight_packed"), *catalog.layers("weight", ("I8", *FP8))]:
         schemes = {_scheme_of(group, settings): group.child("weights") for group in _groups_of(layer, groups)}
-        if (
-            len(schemes) > 1
-        ):  # as for linear layers and embeddings, whose classes a checkpoint does not record
+        if len(schemes) > 1:  # a checkpoint does not record the classes of its layers
             schemes = {key: weights for key, weights in schemes.items() if _suits(layer, key[0], weights)}
         if len(schemes) != 1:
             raise layer.error("may belong to several config_groups, and its tensors do not tell which")
@@ -107,7 +116,7 @@ def _add(layer: Layer, name: str, weights: Settings) -> None:
         zeros = layer.part("weight_zero_point", ["I8", "I32"] if name == _PACKED else ["I8", *FP8])
         packed = (-(-grid[0] * bits // 32), grid[1])
         layer.part(
-            "weight_zero_point", [zeros.dtype], *([packed] if zeros.dtype == "I32" else [grid, grid[:-1]])
+            "weight_zero_point", [zeros.dtype], *([packed] if zeros.dtype == "I32" else spellings(grid))
         )
     if layer.has("weight_g_idx") or weights.values.get("actorder") in ("group", "dynamic", True):
         index = layer.part("weight_g_idx", ["I32", "I64"], [columns])

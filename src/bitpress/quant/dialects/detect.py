@@ -22,17 +22,8 @@ _DIALECTS: dict[str, tuple[str, Callable[[Catalog, Settings], None]]] = {
     "awq": ("awq", integers.find_awq),
     "auto-round": ("auto-round", integers.find_auto_round),
 }
-_DECISIVE = (
-    "quant_algo",
-    "bits",
-    "group_size",
-    "sym",
-    "desc_act",
-    "checkpoint_format",
-    "format",
-    "version",
-    "expert_dtype",
-)
+_DECISIVE = {"quant_algo", "bits", "group_size", "sym", "desc_act", "expert_dtype"}
+_DECISIVE |= {"checkpoint_format", "format", "version"}
 _SIGNS = re.compile(
     r"weight_(packed|global_scale|zero_point|g_idx|shape)|(.*_)?weight_scale(_2)?|.*_scale_inv|scale_weight"
     r"|qweight|qzeros|pre_quant_scale|svdquant_.*|absmax|SCB"

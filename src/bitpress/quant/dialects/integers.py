@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from bitpress.quant.dialects.catalog import FLOATS, Catalog, Layer, Read, Settings, fields, matches
+from bitpress.quant.dialects.catalog import FLOATS, Catalog, Layer, Read, Settings, fields
+from bitpress.quant.dialects.patterns import matches
 from bitpress.quant.format import Format
 from bitpress.quant.tensor import QuantizedTensor
 
@@ -49,11 +50,8 @@ def _find(catalog: Catalog, settings: Settings, layout: str) -> None:
         ]
         overrides += [extra.child(layer.name)] if layer.name in extra.values else []
         overrides += [extra.child(key) for key in patterns if matches(key, layer.name)]
-        _add(
-            layer,
-            Settings(settings.values | overrides[0].values, overrides[0].name) if overrides else settings,
-            layout,
-        )
+        own = Settings(settings.values | overrides[0].values, overrides[0].name) if overrides else settings
+        _add(layer, own, layout)
 
 
 def _add(layer: Layer, settings: Settings, layout: str) -> None:
