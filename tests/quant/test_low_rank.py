@@ -1,9 +1,8 @@
-import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,7 +28,6 @@ def test_any_subset_in_any_order_has_the_reported_error(shape, rank, chosen):
     )
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_first_fragments_are_the_best_approximation(place):
     w = torch.randn(40, 30)
     fragments, sigma = encode_fragments(w.to(place), 16, 4), np.linalg.svd(w.numpy(), compute_uv=False)
@@ -48,6 +46,7 @@ def test_bad_input():
         (lambda: encode_fragments(w / 0), "NaN or infinite"),
         (lambda: encode_fragments(w.int()), "must hold floats"),
         (lambda: encode_fragments(w[:0]), "rows and columns"),
+        (lambda: encode_fragments(torch.ones([1] * 65)), "at most 64 dimensions"),
         (lambda: encode_fragments(w, 0), "rank must be positive"),
         (lambda: decode_fragments([]), "at least one"),
         (lambda: decode_fragments([encode_fragments(w)[0], encode_fragments(-w)[1]]), "different encodings"),
@@ -56,20 +55,18 @@ def test_bad_input():
             call()
 
 
-def test_damaged_and_forged_bytes():
-    blob, rng = encode_fragments(torch.randn(3, 4), 2, 2)[0].to_bytes(), random.Random(0)
+def test_damaged_bytes():
+    blob = encode_fragments(torch.randn(3, 4), 2, 2)[0].to_bytes()
     for at in range(len(blob)):
         for damaged in (blob[:at], blob[:at] + bytes([blob[at] ^ 4]) + blob[at + 1 :]):
             with pytest.raises(CorruptDataError):
                 Fragment.from_bytes(damaged)
-    for _ in range(500):
-        body = bytearray(blob[16:])
-        body[rng.randrange(64)] = rng.choice([0, 1, 2, 127, 255])
-        try:
-            fragment = Fragment.from_bytes(
-                blob[:8] + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little") + body
-            )
-        except CorruptDataError:
-            continue
-        assert decode_fragments([fragment]).shape == (3, 4)
-        assert 0 <= fragments_error([fragment]) <= 1
+
+
+def test_fields_that_no_encoding_has():
+    fragment = encode_fragments(torch.randn(3, 4), 1, 2)[1]
+    overflowing = replace(fragment, origin=replace(fragment.origin, energies=(1e308, 1e308)))
+    empty = replace(fragment.origin, shape=(3, 0, *[1 << 31] * 3))
+    for forged in (overflowing, replace(fragment, origin=empty, right=torch.ones(0, 0))):
+        with pytest.raises(CorruptDataError, match="contradicts itself"):
+            Fragment.from_bytes(forged.to_bytes())

@@ -21,6 +21,10 @@ def compressed(data, level=0):
     )
 
 
+def expanded(block, size):
+    return lz4.block.decompress(block, uncompressed_size=size) if size else b""
+
+
 def some_bytes(size, rng):
     """Noise, sparse codes, runs and repeats, so that every length of literal and match occurs."""
     data = bytearray()
@@ -70,7 +74,6 @@ def test_equals_decompress_then_dequantize(bits, dtype, group_size, device):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("largest", [4096, 8192, 16384, 32768, 300_000])
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_many_blocks_of_any_size(place, largest, bits, monkeypatch):
     monkeypatch.setattr(ops, "_LEAST_UPLOAD", 1)
     rng = random.Random(largest)
@@ -166,7 +169,7 @@ def test_fuzz_against_the_lz4_package(device, backend):
     accepted = 0
     for block, size in damaged_blocks(60 if interpreted else 4000, random.Random(1)):
         try:
-            plain = lz4.block.decompress(block, uncompressed_size=size)
+            plain = expanded(block, size)
         except lz4.block.LZ4BlockError:
             plain = b""
         if len(plain) != size or breaks_a_rule_that_lz4_lets_pass(block, size):
@@ -225,6 +228,8 @@ def test_sparse_weights_shrink():
         (lambda: dequantize_lz4([LITERALS], [10, 2], [1]), "1 blocks but 2 counts"),
         (lambda: dequantize_lz4([LITERALS], [-1], [1]), "counts must be from 0"),
         (lambda: dequantize_lz4([LITERALS], [1 << 50], [1]), "counts must be from 0"),
+        (lambda: dequantize_lz4([LITERALS], [1 << 63], [1]), "counts must be integers that fit"),
+        (lambda: dequantize_lz4([LITERALS], [1 << 64], [1]), "counts must be integers that fit"),
         (lambda: dequantize_lz4([LITERALS], [10.0], [1]), "counts must be integers"),
         (lambda: dequantize_lz4([LITERALS], [10], [1], group_size=4), "3 groups but 1 scales"),
         (lambda: dequantize_lz4([LITERALS], [10], [1], group_size=0), "group_size must be"),

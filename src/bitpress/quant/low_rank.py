@@ -17,6 +17,7 @@ from bitpress.files.index import checksum
 _FRAME, _MAGIC, _VERSION = struct.Struct("<4sIQ"), b"\xb7BPL", 1
 _HEAD = struct.Struct("<QdIII")
 _MAX_LENGTH, _MAX_DIMENSIONS = (1 << 32) - 1, 64
+_MAX_ENERGY = 2.0**260  # above the square of any float32, and low enough that no sum overflows
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ class Fragment:
             raise CorruptDataError("the fragment's header contradicts its size")
         *lists, rows, columns, rank = struct.unpack_from(f"<{total}d{dims + 3}I", body, _HEAD.size)
         origin = Origin(identity, tuple(lists[total:]), tuple(lists[:total]), residual)
-        fits = _as_matrix(origin.shape) == (rows, columns) and len(body) == start + 4 * rank * (
-            1 + rows + columns
-        )
-        if not (fits and all(0 <= energy < math.inf for energy in (residual, *origin.energies))):
+        if (
+            _as_matrix(origin.shape) != (rows, columns)
+            or not rows * columns
+            or len(body) != start + 4 * rank * (1 + rows + columns)
+            or not all(0 <= energy < _MAX_ENERGY for energy in (residual, *origin.energies))
+        ):
             raise CorruptDataError("the fragment's header contradicts itself or its size")
         rest = torch.tensor(np.frombuffer(body[start:], np.float32), device=usable_device(device))
         sigma, left, right = rest.view(rank, 1 + rows + columns).split([1, rows, columns], 1)
@@ -89,6 +92,8 @@ def encode_fragments(w: torch.Tensor, rank: int = 256, fragments: int = 8) -> li
     w = resolved(w, "w").detach()
     if not w.is_floating_point():
         raise TypeError(f"w must hold floats, got {w.dtype}")
+    if w.dim() > _MAX_DIMENSIONS:
+        raise ValueError(f"w must have at most {_MAX_DIMENSIONS} dimensions, got {w.dim()}")
     if not (w.dim() and w.numel() and max(_as_matrix(w.shape)) <= _MAX_LENGTH):
         raise ValueError(f"w must have 1 to {_MAX_LENGTH:,} rows and columns, got shape {tuple(w.shape)}")
     if operator.index(rank) < 1 or not 0 < operator.index(fragments) <= 4096:
@@ -125,10 +130,8 @@ def _distinct(fragments: Iterable[Fragment]) -> list[Fragment]:
 def decode_fragments(fragments: Iterable[Fragment], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """The approximation from any fragments of one encoding. Their order and repeats change nothing."""
     parts = _distinct(fragments)
-    left, right = (
-        torch.cat([f.left.double() * f.sigma for f in parts], 1),
-        torch.cat([f.right for f in parts]),
-    )
+    left = torch.cat([f.left.double() * f.sigma for f in parts], 1)
+    right = torch.cat([f.right for f in parts])
     return (left @ right.double()).to(dtype).view(parts[0].origin.shape)  # float32 might mean TF32
 
 
@@ -136,7 +139,5 @@ def fragments_error(fragments: Iterable[Fragment]) -> float:
     """|w - decode_fragments(fragments)| / |w| in the Frobenius norm, counting what the rank left out."""
     parts = _distinct(fragments)
     origin, present = parts[0].origin, {fragment.index for fragment in parts}
-    missing = origin.residual + sum(
-        energy for index, energy in enumerate(origin.energies) if index not in present
-    )
+    missing = origin.residual + sum(energy for k, energy in enumerate(origin.energies) if k not in present)
     return math.sqrt(missing / (origin.residual + sum(origin.energies))) if missing else 0.0

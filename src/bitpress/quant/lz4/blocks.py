@@ -18,6 +18,7 @@ from bitpress._core.threads import spread
 from bitpress.quant.format import MAX_LENGTH
 from bitpress.quant.lz4 import job
 
+CPU_KERNELS = "bitpress.quant.lz4.cpu"
 MAX_BLOCK_BYTES = 1 << 28  # decoded
 _ALIGNMENT = 16  # of blocks on a GPU
 _THREAD_BYTES = 1 << 17
@@ -46,10 +47,8 @@ class Blocks:
             raise ValueError(f"bits must be 4 or 8, got {bits!r}")
         if isinstance(blocks, bytes | bytearray | memoryview):
             raise TypeError("blocks must be a sequence of LZ4 blocks, got a single one")
-        self.bits, self.views = (
-            bits,
-            [block if type(block) is bytes else _as_array(block) for block in blocks],
-        )
+        self.bits = bits
+        self.views = [block if type(block) is bytes else _as_array(block) for block in blocks]
         numbers = _integers(counts, "counts").cpu().numpy()
         if len(numbers) != len(self.views):
             raise ValueError(f"there are {len(self.views)} blocks but {len(numbers)} counts")
@@ -72,11 +71,11 @@ class Blocks:
         grain = _THREAD_BYTES * len(self.table) // max(self.count * self.bits // 8, 1) + 1
         return spread(lambda a, b: work(first + a, first + b), stop - first, grain, (self, owners))
 
-    def check(self) -> None:
-        raise_first(self.spread(partial(load("bitpress.quant.lz4.cpu").check, 0, self.table, self.bits)))
+    def check(self, stop: int | None = None) -> None:
+        raise_first(self.spread(partial(load(CPU_KERNELS).check, 0, self.table, self.bits), 0, stop))
 
     def refuse(self, block: int) -> NoReturn:
-        raise_first([load("bitpress.quant.lz4.cpu").check(0, self.table, self.bits, 0, block + 1)])
+        self.check(block + 1)
         raise CorruptDataError(f"LZ4 block {block} is malformed")
 
     def offsets(self) -> Table:
@@ -87,17 +86,13 @@ class Blocks:
     def gather(self, offsets: Table, first: int, stop: int, target: torch.Tensor) -> None:
         """Copies blocks to the start of `target`, as far apart as `offsets` are."""
         start = target.data_ptr() - int(offsets[first])
-        self.spread(
-            partial(load("bitpress.quant.lz4.cpu").gather, self.table, offsets, start), first, stop, target
-        )
+        self.spread(partial(load(CPU_KERNELS).gather, self.table, offsets, start), first, stop, target)
 
 
 def raise_first(found: Sequence[tuple[int, int]]) -> None:
     for block, cause in found:
         if cause:
-            raise CorruptDataError(
-                f"LZ4 block {block} is malformed: {load('bitpress.quant.lz4.cpu').CAUSES[cause]}"
-            )
+            raise CorruptDataError(f"LZ4 block {block} is malformed: {load(CPU_KERNELS).CAUSES[cause]}")
 
 
 def checked_scaling(blocks: Blocks, scales: Any, zero_points: Any, group_size: int | None) -> Scaling:
@@ -123,7 +118,12 @@ def checked_scaling(blocks: Blocks, scales: Any, zero_points: Any, group_size: i
 
 
 def _integers(x: Any, name: str) -> torch.Tensor:
-    x = resolved(x, name) if isinstance(x, torch.Tensor) else torch.tensor(np.asarray(x), device="cpu")
+    if not isinstance(x, torch.Tensor):
+        x = np.asarray(x)
+        if x.size and (x.dtype.kind not in "biu" or x.max() >= 1 << 63):
+            raise TypeError(f"{name} must be integers that fit int64, got {x.dtype}")
+        x = torch.tensor(x.astype(np.int64), device="cpu")
+    x = resolved(x, name)
     if x.numel() and (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"{name} must be integers, got {x.dtype}")
     return torch.reshape(x, (-1,)).long()

@@ -15,7 +15,7 @@ from bitpress._core.lazy import load
 from bitpress._core.memory import CPU, empty
 from bitpress._core.threads import spread
 from bitpress.quant.lz4 import job
-from bitpress.quant.lz4.blocks import Blocks, Scaling, checked_scaling, raise_first
+from bitpress.quant.lz4.blocks import CPU_KERNELS, Blocks, Scaling, checked_scaling, raise_first
 from bitpress.quant.lz4.job import Addresses, Variant
 from bitpress.quant.tensor import output_for
 
@@ -51,7 +51,7 @@ def dequantize_lz4(
     if backend.uses_triton(device):
         _upload_and_expand(source, scaling, out)
     else:
-        work = partial(load("bitpress.quant.lz4.cpu").expand, *_job(scaling, out, 0, 0), source.table)
+        work = partial(load(CPU_KERNELS).expand, *_job(scaling, out, 0, 0), source.table)
         raise_first(source.spread(work, owners=(scaling, out)))
     return out
 
@@ -130,8 +130,7 @@ def _job(
     scaling: Scaling, out: torch.Tensor, data: int, table: int, damaged: int = 0
 ) -> tuple[Addresses, Variant]:
     bits, group, scales, zeros = scaling
-    many = isinstance(zeros, torch.Tensor)
-    zero = zeros.data_ptr() if isinstance(zeros, torch.Tensor) else zeros
+    many, zero = (False, zeros) if isinstance(zeros, int) else (True, zeros.data_ptr())
     element = kinds.UINT4 if bits == 4 else kinds.INT8
     addresses = Addresses(out.data_ptr(), data, table, scales.data_ptr(), zero, damaged)
     return addresses, Variant(element, FLOATS[scales.dtype], FLOATS[out.dtype], group, many)
@@ -189,7 +188,7 @@ def _expand_into(
     if backend.uses_triton(out.device):
         _launch(out, len(table), largest, at, variant)
     else:
-        work = partial(load("bitpress.quant.lz4.cpu").expand, at, variant, table.numpy())
+        work = partial(load(CPU_KERNELS).expand, at, variant, table.numpy())
         spread(work, len(table), (1 << 18) * len(table) // max(out.numel(), 1) + 1, (out, data, scaling))
 
 
