@@ -14,7 +14,7 @@ _UNITS = {"b": 1} | {
 def parse_bytes(count: int | float | str, name: str) -> int:
     """Bytes, or text such as "2GiB" (2^31) and "1.5 GB" (1.5 * 10^9)."""
     if isinstance(count, str):
-        found = re.fullmatch(r"\s*([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})\s*([a-z]*)\s*", count.lower())
+        found = re.fullmatch(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})\s*([a-z]*)", count.strip().lower())
         if not found or (found[2] or "b") not in _UNITS:
             raise ValueError(f'{name} must be a number and a unit, such as "2GiB" or "500 MB", got {count!r}')
         return int(Fraction(found[1]) * _UNITS[found[2] or "b"])

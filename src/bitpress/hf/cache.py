@@ -30,6 +30,17 @@ def _device_of(device: Any, number: int) -> Any:
     return device[number] if isinstance(device, list | tuple) else device
 
 
+def _check_states(states: Any, number: int, tokens: int) -> None:
+    shapes = [x.shape for x in states] if isinstance(states, list) else []
+    if [shape[2] if len(shape) == 4 else None for shape in shapes] != [tokens] * 2:
+        raise ValueError(f"layer {number} does not have the {tokens} tokens that it is said to have")
+    # Each sequence takes some memory, even if it has no values.
+    if shapes[0][0] != shapes[1][0] or shapes[0][0] > max(shapes[0].numel(), 1 << 16):
+        raise ValueError(
+            f"layer {number} has keys and values of the impossible shapes {[*map(tuple, shapes)]}"
+        )
+
+
 class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
     """`DynamicCache` with keys and values compressed without loss, so `generate` gives the same tokens.
 
@@ -116,14 +127,14 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         """What `save` wrote, for the same model. `options` are those of a new cache."""
         cache = cls(config, **options)
         with open_file(path, device=_device_of(device, 0)) as file:
-            if _LAYERS not in file.keys():  # noqa: SIM118
+            if _LAYERS not in (names := set(file.keys())):
                 raise ValueError(f"{os.fspath(path)} is no saved CompressedCache")
-            cache._fill(
-                file.get_tensor(_LAYERS),
-                lambda n: [
-                    file.get_tensor(f"{_LAYERS}.{n}.{part}").to(_device_of(device, n)) for part in _PARTS
-                ],
-            )
+
+            def fetch(number: int) -> list[torch.Tensor]:
+                found = [name for part in _PARTS if (name := f"{_LAYERS}.{number}.{part}") in names]
+                return [file.get_tensor(name).to(_device_of(device, number)) for name in found]
+
+            cache._fill(file.get_tensor(_LAYERS), fetch)
         return cache
 
     def send(self, dst: int, group: Any = None, tag: int = 0, *, level: str = "fast") -> None:
@@ -162,13 +173,9 @@ class CompressedCache(cache_utils.DynamicCache):  # type: ignore[misc]
         rows, fits = table.tolist(), table[:, ::2].tolist() == own[:, ::2].tolist()
         for number, length, window in rows:
             # Also if it is of no use, to keep in step with a sender.
-            states = fetch(number) if length else None
-            if states and fits:
-                held = min(length, window - 1) if window else length
-                if [x.shape[2:3] for x in states] != [(held,)] * 2:
-                    raise ValueError(
-                        f"layer {number} does not have the {held} tokens that it is said to have"
-                    )
+            states = fetch(number) if length else []
+            if length and fits:
+                _check_states(states, number, min(length, window - 1) if window else length)
                 self._own[number].update(*states)
                 self._own[number].cumulative_length = length
         if not fits:

@@ -96,9 +96,8 @@ def parse(data: Bytes) -> Parts:
         raise CorruptDataError(
             f"the data {cause}, or its header is damaged: it has {data.size} bytes, not {expected}"
         )
-    if (xxhash.xxh3_64_intdigest(data[: -_CHECKSUM.size].data),) != _CHECKSUM.unpack(
-        data[-_CHECKSUM.size :].data
-    ):
+    (checksum,) = _CHECKSUM.unpack(data[-_CHECKSUM.size :].data)
+    if xxhash.xxh3_64_intdigest(data[: -_CHECKSUM.size].data) != checksum:
         raise CorruptDataError("the checksum does not match: the data is damaged")
 
     level, dtype = _find_level(number), DTYPES.get(name.rstrip(b"\0"))

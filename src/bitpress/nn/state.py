@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Container
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeGuard
+from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,10 +84,6 @@ def _save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -
             state.update(_flat(key, weight))
 
 
-def _is_layout(value: object) -> TypeGuard[torch.Tensor]:
-    return type(value) is torch.Tensor and value.dtype is torch.uint8 and value.dim() == 1
-
-
 class Layout:
     """What a state dict has under a small weight's own name."""
 
@@ -97,6 +94,8 @@ class Layout:
             if facts["bitpress"] != VERSION:
                 raise ValueError(f"its version is {facts['bitpress']}, and this release reads {VERSION}")
             self.shape, self.turned = torch.Size(facts["shape"]), bool(facts["turned"])
+            if len(self.shape) not in (2, 3) or min(self.shape) < 0 or prod(filter(None, self.shape)) >> 58:
+                raise ValueError("its shape is impossible")
             self._matrices = [
                 [
                     (piece, {name: f"{key}.{name}_{m}_{p}" for name in piece["parts"]})
@@ -129,14 +128,13 @@ class Layout:
             ]
             if (
                 not sizes
-                or len(stack) > 1
                 or len(sizes) != (stack or [1])[0]
                 or any(size != (rows, {(columns,)}) for size in sizes)
             ):
                 raise ValueError(f"its pieces do not add up to shape {tuple(self.shape)}")
         except torch.OutOfMemoryError:
             raise
-        except (KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise CorruptDataError(f"the compressed weight {self.key!r} is damaged: {error}") from None
         return SmallWeight(matrices, traits._replace(stacked=bool(stack), turned=self.turned), dtype)
 
@@ -166,10 +164,10 @@ def _copy(state: dict[str, Any], device: torch.device, key: str) -> Any:
 
 def _load(module: torch.nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Replaces what each weight holds. torch then copies the weight to itself."""
-    missing = rest[2]
+    _metadata, _strict, missing, _unexpected, errors = rest
     for key, weight in _small_weights(module, prefix).items():
         given, device = state.get(key), weight.device
-        if _is_layout(given):
+        if type(given) is torch.Tensor and given.dtype is torch.uint8 and given.dim() == 1:
             layout = Layout(key, given)
             if absent := layout.missing(state):
                 missing += absent
@@ -191,7 +189,7 @@ def _load(module: torch.nn.Module, state: dict[str, Any], prefix: str, *rest: An
             missing += [] if key in state else [name for name in _flat(key, weight) if name != key]
             continue
         if (new.shape, new.traits.turned) != (weight.shape, weight.traits.turned):
-            rest[4].append(
+            errors.append(
                 f"{key} is {tuple(weight.shape)} here, but {tuple(new.shape)} or transposed in the state dict"
             )
         elif new is not weight:

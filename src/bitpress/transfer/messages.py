@@ -27,7 +27,7 @@ Payload = Values | Sequence[Values]
 # The least and the most bytes of a chunk, by the device that encodes. Between them a message has _SHARES
 # chunks, since the link waits while the first few are encoded.
 CHUNKS, _SHARES = {"cpu": (256 * KIB, 2 * MIB), "cuda": (8 * MIB, 64 * MIB)}, 32
-_LEAST_CHUNK, _MOST_TENSORS = KIB, 1 << 18
+_LEAST_CHUNK, _MOST_TENSORS, _MOST_DIMENSIONS = KIB, 1 << 18, 256
 
 
 class Description(NamedTuple):
@@ -66,6 +66,7 @@ def parse_description(text: bytes) -> Description:
             and _LEAST_CHUNK <= chunk <= frames.MOST_BYTES
             and (is_list is True or (is_list is False and len(tensors) == 1))
             and len(tensors) <= _MOST_TENSORS
+            and all(len(shape) <= _MOST_DIMENSIONS for _, shape in tensors)
             and all(
                 min(shape, default=0) >= 0 and prod(filter(None, shape)) < 1 << 58 for _, shape in tensors
             )
@@ -101,6 +102,8 @@ class Writer:
         self.tensors = [x.detach() if isinstance(x, torch.Tensor) else x for x in checked]
         self.device = _one_device(self.tensors, "x", CPU)
         shapes = [(x.dtype, x.shape) for x in self.tensors]
+        if any(len(shape) > _MOST_DIMENSIONS for _, shape in shapes):
+            raise ValueError(f"a message holds tensors of up to {_MOST_DIMENSIONS} dimensions")
         least, most = CHUNKS[self.device.type]
         chunk = min(max(sum(x.nbytes for x in self.tensors) // _SHARES, least), most)
         self._description = Description(find_level(level).name, chunk, is_list, shapes)
@@ -129,7 +132,7 @@ class Writer:
 
 
 class Reader:
-    """Takes a message's frames in order. If `out` does not suit it, it still takes them, to keep in step."""
+    """Takes a message's frames in order. It takes even those that it has no room for, to keep in step."""
 
     def __init__(self, out: Payload | None, device: torch.device) -> None:
         self.out, self.tensors = out, list[Values]()
@@ -142,7 +145,7 @@ class Reader:
         self._sizes, self._opened = [frames.OPENING], 0
         self._description: Description | None = None
         self._groups: Iterator[list[tuple[int, Index]]] = iter(())
-        self._refusal: ValueError | None = None
+        self._refusal: Exception | None = None
 
     def size_of(self, number: int) -> int:
         """That of a frame that has been announced, or 0 past the end."""
@@ -191,7 +194,10 @@ class Reader:
     def _begin(self, description: Description) -> None:
         self._description, self._groups = description, description.groups()
         if self.out is None:
-            self.tensors = [empty(shape, dtype, self.device) for dtype, shape in description.tensors]
+            try:
+                self.tensors = [empty(shape, dtype, self.device) for dtype, shape in description.tensors]
+            except RuntimeError as error:  # the frames will show if a damaged description is to blame
+                self._refusal = error.with_traceback(None)  # which would hold the tensors made so far
             return
         try:
             if len(self.tensors) != len(description.tensors):
