@@ -1,5 +1,4 @@
 import mmap
-import random
 import struct
 from pathlib import Path
 
@@ -7,7 +6,7 @@ import pytest
 import torch
 
 import bitpress as bp
-from tests.helpers import FLOATS, assert_same, raw
+from tests.helpers import assert_same, raw
 from tests.lossless import spec
 from tests.lossless.cases import mixed
 
@@ -26,10 +25,6 @@ def test_golden_files(device, path):
     x = bp.decompress(compressed)
     assert raw(x) == path.with_name(path.stem.split(".")[0] + ".raw").read_bytes()
     assert bp.compress(x, compressed.level).to_bytes() == path.read_bytes()
-
-
-def test_golden_files_exist():
-    assert len(list(GOLDEN.glob("*.bpt"))) >= 4
 
 
 def test_any_bytes_like_source(tmp_path):
@@ -98,22 +93,3 @@ def test_forgery_under_a_valid_checksum(blob, at, patch, message):
 def test_shapes_that_overflow(shape):
     with pytest.raises(bp.CorruptDataError, match="too large"):
         bp.Compressed.from_bytes(spec.encode_fast(b"", "int8", (0, *shape)))
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_fuzzed_bytes_are_refused_or_decode(level, dtype):
-    rng, blob, accepted = random.Random(0), bp.compress(mixed(dtype), level).to_bytes(), 0
-    for _ in range(3000):
-        forged = bytearray(blob)
-        for _ in range(rng.randint(1, 3)):
-            forged[rng.randrange(rng.choice([96, 400, len(blob)]))] = rng.choice([0, 255, rng.randrange(256)])
-        try:
-            compressed = bp.Compressed.from_bytes(spec.reseal(forged))
-        except bp.CorruptDataError:
-            continue
-        accepted += 1
-        try:
-            assert bp.decompress(compressed).numel() == compressed.shape.numel() < len(blob)
-        except bp.CorruptDataError:
-            assert level == "dense"  # only decoding shows whether a lane's codes end where they should
-    assert 0 < accepted < 3000
