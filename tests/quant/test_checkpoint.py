@@ -333,6 +333,7 @@ def test_metadata_that_would_exhaust_the_stack_or_memory(tmp_path):
         ("(.|.)*!", False),
         (".*" * 20 + "!", False),
         (r"(\w+\.)*up_proj$", True),
+        ("|".join(rf".*\.layers\.{n}\..*_proj" for n in range(2000, 0, -1)), True),
         ("(", "cannot be used"),
         ("a{99999999999}", "cannot be used"),
         ("(" * 2000 + ")" * 2000, "cannot be used"),
@@ -355,7 +356,7 @@ def test_both_ways_to_match_agree(monkeypatch):
         forms = ["%s%s", "%s%s", "(%s|%s)", "(%s)*%s", "%s(%s)+?", "(%s){2,3}%s", "(?!%s)%s", "(?=%s)(%s)?"]
         return rng.choice(forms) % (some(depth - 1), some(depth - 1))
 
-    monkeypatch.setattr(patterns, "_quick_form", lambda *_: None)
+    monkeypatch.setattr(patterns, "_MOST_WAYS", 0)
     for _ in range(1000):
         pattern, name = rng.choice(["", "(?i)"]) + some(3), "".join(rng.choices("aab.1", k=rng.randrange(7)))
         assert patterns.matches(pattern, name) == bool(re.match(pattern, name))

@@ -2,42 +2,52 @@
 
 import re
 from functools import lru_cache
-from math import comb
+from math import comb, prod
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
-_MOST_STEPS = 1 << 18
+_MOST_WAYS, _MOST_STEPS = 1 << 24, 1 << 20  # for `re`, and for a search of our own
 
 
 def matches(pattern: str, name: str) -> bool:
     try:
-        compiled = _quick_form(pattern, len(name))
-        return bool(compiled.match(name) if compiled else _Search(name).ends(_parser.parse(pattern), {0}))
+        return _prepared(pattern).matches(name)
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"the metadata's pattern {pattern!r:.80} cannot be used: {error}") from None
 
 
-@lru_cache(4096)
-def _quick_form(pattern: str, length: int) -> re.Pattern[str] | None:
-    """None unless `re` has few ways to backtrack in a name of this length."""
-    compiled, repeats, forks = re.compile(pattern), *(sum(map(pattern.count, s)) for s in ("*+{", "?|"))
-    repeats_a_group = re.search(r"\)\s*[*+{#]", pattern)
-    return None if repeats_a_group or comb(length + repeats, repeats) << forks > _MOST_STEPS else compiled
+class _Pattern:
+    def __init__(self, text: str) -> None:
+        self._compiled, self._tree = re.compile(text), _parser.parse(text)
+        self._leaves: dict[int, re.Pattern[str]] = {}
+        # These overestimate the ways in which `re` can backtrack.
+        self._repeats = sum(map(text.count, "*+{"))
+        self._forks = prod(1 + part.count("|") for part in re.split("[()]", text)) << text.count("?")
+        self._repeats_a_group = re.search(r"\)\s*[*+{#]", text)
+
+    def matches(self, name: str) -> bool:
+        if self._repeats_a_group or comb(len(name) + self._repeats, len(name)) * self._forks > _MOST_WAYS:
+            return bool(_Search(name, self._leaves).ends(self._tree, {0}))
+        return bool(self._compiled.match(name))
+
+
+_prepared = lru_cache(1024)(_Pattern)
 
 
 class _Search:
     """Follows all ways through a pattern at once, as a set of positions in the name."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._steps = name, 0
-        self._leaves: dict[int, re.Pattern[str]] = {}
+    def __init__(self, name: str, leaves: dict[int, re.Pattern[str]]) -> None:
+        self._name, self._leaves, self._steps = name, leaves, 0
 
     def ends(self, nodes: Any, starts: set[int]) -> set[int]:
-        self._steps += (len(nodes) + 1) * (len(starts) + 1)
+        self._steps += len(starts) + 4
         if self._steps > _MOST_STEPS:
             raise ValueError("it takes too long to match")
-        for node in nodes:
-            starts = starts and self._after(node, nodes.state, starts)
+        for node in nodes.data:
+            if not (starts := self._after(node, nodes.state, starts)):
+                break
+            self._steps += len(starts)
         return starts
 
     def _after(self, node: Any, state: Any, starts: set[int]) -> set[int]:
