@@ -38,7 +38,6 @@ def fuzz(name, folder, number, options):
     for timer in (signal.SIGPROF, signal.SIGALRM):  # they end the process, even inside a kernel
         faulthandler.register(timer, chain=True)
     resource.setrlimit(resource.RLIMIT_DATA, (options.memory << 20,) * 2)
-    signal.signal(signal.SIGINT, lambda *_: setattr(options, "seconds", 0))  # Ctrl-C still gives the counts
     faults, accepted, start = set(), 0, time.process_time()
     while number.value < WARM_UP or time.process_time() - start < options.seconds:
         number.value += 1
@@ -79,6 +78,7 @@ def main():
         parser.error(f"the targets are {', '.join(TARGETS)}, and --replay takes one")
     if options.replay:
         return print("accepted" if TARGETS[options.names[0]][1](options.replay) else "refused")
+    signal.signal(signal.SIGINT, lambda *_: setattr(options, "seconds", 0))  # Ctrl-C still gives the counts
     for name in options.names or TARGETS:
         with tempfile.TemporaryDirectory() as scratch:
             folder, number = Path(scratch) / "input", multiprocessing.RawValue("q")

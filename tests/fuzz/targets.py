@@ -261,21 +261,21 @@ def forge_message(rng):
         tensor = rng.choice(description[3])
         tensor[1] = mutate.edit_shape(rng, tensor[1]) if kind > 0.002 else "<wide>"
     elif kind < 0.4:
-        description = edit_json(
-            rng, description, ["fast", "dense", "qint8", *map(bytes.decode, sorted(DTYPES))]
-        )
+        known = ["fast", "dense", "qint8", *map(bytes.decode, sorted(DTYPES))]
+        description = edit_json(rng, description, known)
     groups = [[text(rng, description)], *map(list, groups)]
     if 0.35 < kind < 0.7:
         parts = rng.choice(groups)
-        parts[at] = edit_bytes(rng, parts[at := rng.randrange(len(parts))], range(16), *INDEXES)
-    elif 0.7 < kind < 0.8:
+        at = rng.randrange(len(parts))
+        parts[at] = edit_bytes(rng, parts[at], range(16), *INDEXES)
+    elif 0.7 < kind < 0.8:  # a frame or a part is lost, replaced or added
         listed = rng.choice([groups, rng.choice(groups)])
-        listed[at:] = (
-            rng.choices(listed, k=rng.randrange(3)) + listed[(at := rng.randrange(len(listed))) + 1 :]
-        )
+        others, at = rng.choices(listed, k=rng.randrange(3)), rng.randrange(len(listed))
+        listed[at : at + 1] = others
     sent = [frame.numpy().tobytes() for frame in frames.seal(map(frame_of, groups), CPU)]
     if kind > 0.8:
-        data = edit_bytes(rng, sent[at := rng.randrange(len(sent))], *[range(8, 72)] * 3)
+        at = rng.randrange(len(sent))
+        data = edit_bytes(rng, sent[at], *[range(8, 72)] * 3)
         sent[at] = struct.pack("<Q", xxhash.xxh3_64_intdigest(data[8:])) + data[8:]
     return {"out": json.dumps(out)} | {str(number): frame for number, frame in enumerate(sent)}
 
@@ -291,7 +291,7 @@ def read_message(folder):
     out = out and [torch.empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in out]
     reader, number = messages.Reader(out, CPU), 0
     with refusal(ValueError if out is not None else CorruptDataError):
-        while size := reader.size_of(number):  # as a link does, which leaves the rest of its memory as it is
+        while size := reader.size_of(number):  # as a link does
             data = (folder / str(number)).read_bytes() if (folder / str(number)).exists() else b""
             frame = torch.from_numpy(fenced(data[:size].ljust(min(size, SMALL), b"\0")))
             reader.take(frame, reader.open(frame))
@@ -314,8 +314,8 @@ def forge_weight(rng):
         piece = layout["matrices"][0][0]
         if kind < 0.4:  # the layout follows
             piece["parts"] = [name[7:-4] for name in tensors if name.endswith("_0_0")]
-        if kind < 0.2 and len(shape := tensors.get("weight.codes_0_0", "  ")[1]) == 2:
-            piece["shape"] = layout["shape"] = [*map(min, shape, piece["shape"])]
+        if kind < 0.2 and (codes := tensors.get("weight.codes_0_0")) and len(codes[1]) == 2:
+            piece["shape"] = layout["shape"] = [*map(min, codes[1], piece["shape"])]
     if kind > 0.45:
         layout = edit_json(rng, layout, known)
     tensors = tensors | {"weight": mutate.of_bytes(text(rng, layout))}
@@ -389,26 +389,10 @@ def forge_fragment(rng):
         rank = rng.randrange(3) if rows + columns < 9999 else 0
         odd = rng.choices([0, 1, 1, 5e-324, 1.7e308, -1, math.nan], k=3)
         fields = 0, odd[0], rng.randrange(2), 2, len(shape), *odd[1:], *shape, rows, columns, rank
-        body = struct.pack(f"<Qd3I2d{len(shape) + 3}I", *fields) + rng.randbytes(
-            4 * rank * (1 + rows + columns)
-        )
+        body = struct.pack(f"<Qd3I2d{len(shape) + 3}I", *fields)
+        body += rng.randbytes(4 * rank * (1 + rows + columns))
     blob = blob[:8] + struct.pack("<Q", xxhash.xxh3_64_intdigest(body)) + body
-    pieces = [
-        "0",
-        "1",
-        "15",
-        "9" * 20,
-        "9" * 5000,
-        ".",
-        " ",
-        "-",
-        "e9",
-        "_",
-        "\n",
-        "\u0663",
-        "\u0130",
-        "\ud800",
-    ]
+    pieces = ["0", "1", "15", "9" * 20, "9" * 5000, ".", " ", "-", "e9", *"_\n\u0663\u0130\ud800"]
     size = "".join(rng.choices(pieces, k=rng.randrange(4))) + rng.choice(["", "B", "kb", " MiB", "TB ", "x"])
     size = rng.choice([size, size, size.replace(" ", " " * 50_000), rng.choice(mutate.ODD + mutate.HUGE)])
     blob = edit_bytes(rng, blob, range(16)) if rng.random() < 0.05 else blob
