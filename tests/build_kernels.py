@@ -121,6 +121,7 @@ def kv(arch):
     kv.hadamard(torch.zeros(2, 128).bfloat16())
     for format in ("fp8_scaled", "mxfp4"):
         q, keys = torch.zeros(2, 64, 128).bfloat16(), kv.PagedCache.zeros(4, format, 128, 64)
+        keys.read(table[0], 1)
         kv.index_scores(q, torch.zeros(2, 64), keys, table, int32([0, 0]))
     return launched
 

@@ -272,7 +272,7 @@ def forge_message(rng):
         listed = rng.choice([groups, rng.choice(groups)])
         others, at = rng.choices(listed, k=rng.randrange(3)), rng.randrange(len(listed))
         listed[at : at + 1] = others
-    sent = [frame.numpy().tobytes() for frame in frames.seal(map(frame_of, groups), CPU)]
+    sent = [frame.numpy().tobytes() for frame in frames.seal(map(frame_of, groups or [[]]), CPU)]
     if kind > 0.8:
         at = rng.randrange(len(sent))
         data = edit_bytes(rng, sent[at], *[range(8, 72)] * 3)

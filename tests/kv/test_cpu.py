@@ -7,7 +7,6 @@ import torch
 
 from bitpress import kv
 from bitpress._core import threads
-from bitpress.kv.cache import _pages_to_cpu
 from bitpress.kv.cpu import attention, floats, gather, pooling, scatter
 from tests.helpers import assert_same
 from tests.kv import spec
@@ -75,13 +74,10 @@ def test_exp():
 
 
 @pytest.mark.parametrize("count", [0, 7])
-def test_padded_pages_at_an_offset_are_read_and_fetched(count, place):
+def test_padded_pages_at_an_offset_are_read(count, place):
     cache, table, values = filled("flashmla", 512, 2, 7, CPU)
     data = torch.nn.functional.pad(cache.data, (16, 16, 1, 0)).to(place).view(torch.int16)[1:, 8:]
     cache = kv.PagedCache(data, "flashmla", 512, 4)
     got = cache.read(table[1], count)
     assert got.device == data.device
     assert_same(got.cpu(), values[1, :count].float())
-    fetched, geometry = _pages_to_cpu(data, cache._geometry, table[1, : -(-count // 4)])
-    assert fetched.shape == (geometry.pages, geometry.page_step)
-    assert_same(kv.PagedCache(fetched, "flashmla", 512, 4).read(int32([0, 1]), count), got.cpu())

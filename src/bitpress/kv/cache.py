@@ -4,15 +4,17 @@ import operator
 from functools import lru_cache
 from typing import Self
 
+import numpy as np
 import torch
 
-from bitpress._core import kinds
+from bitpress._core import backend, kinds
 from bitpress._core.checks import Device, check_tensor, facts
 from bitpress._core.graphs import outside_graphs
 from bitpress._core.lazy import load
+from bitpress._core.memory import empty
 from bitpress.kv import job
-from bitpress.kv.arguments import ANY, INT32, dense, expect, written
-from bitpress.kv.geometry import Geometry, measure, page_bytes
+from bitpress.kv.arguments import ANY, INT32, bind, dense, expect, written
+from bitpress.kv.geometry import measure, page_bytes
 
 LAYOUTS = {
     "bf16": kinds.BF16,
@@ -24,6 +26,7 @@ LAYOUTS = {
     "flashmla": job.FLASHMLA,
 }
 
+_TILE = 2048  # values that a program of `read` decodes
 _measure = lru_cache(256)(measure)
 
 
@@ -31,20 +34,6 @@ def _layout(format: str) -> int:
     if format not in LAYOUTS:
         raise ValueError(f"format must be one of {', '.join(LAYOUTS)}, got {format!r}")
     return LAYOUTS[format]
-
-
-def _pages_to_cpu(
-    data: torch.Tensor, geometry: Geometry, pages: torch.Tensor
-) -> tuple[torch.Tensor, Geometry]:
-    """A cache of just these pages, which must exist."""
-    used = page_bytes(*geometry[:3])[0]
-    whole = data.new_empty(0, dtype=torch.uint8).set_(data.untyped_storage())
-    every = whole.as_strided(
-        (geometry.pages, used), (geometry.page_step, 1), data.storage_offset() * data.itemsize
-    )
-    return every[pages.to(data.device)].cpu().contiguous(), geometry._replace(
-        pages=len(pages), page_step=used
-    )
 
 
 class PagedCache:
@@ -98,19 +87,22 @@ class PagedCache:
         if count < 0:
             raise ValueError(f"count must not be negative, got {count}")
         data, rows, count = self.data, self.tokens_per_block, operator.index(count)
-        check_tensor(data, "data")
+        written(data.detach(), "data")
         geometry = _measure(facts(data), "data", self.layout, self.head_dim, rows)
-        table = dense(blocks[None, : -(-count // rows)].cpu(), "blocks", 4)
-        paged = next(k for k, page in enumerate([*table.tolist()[0], -1]) if not 0 <= page < geometry.pages)
-        if paged * rows < count:
+        table = dense(blocks[None, : -(-count // rows)], "blocks", 4)
+        pages = np.append(table.numpy(force=True), -1)
+        if (paged := int(((pages < 0) | (pages >= geometry.pages)).argmax())) * rows < count:
             raise ValueError(f"entry {paged * rows} has no page")
-        if data.is_cuda:
-            data, geometry = _pages_to_cpu(data, geometry, table[0])
-            table = torch.arange(paged, dtype=torch.int32, device="cpu")[None]
-        out = torch.empty((count, self.head_dim), dtype=torch.float32, device="cpu")
-        at, sizes = (data.data_ptr(), table.data_ptr(), 0), geometry.cpu_sizes(facts(table))
-        load("bitpress.kv.cpu.gather").read(at, sizes, 0, range(count), out.data_ptr(), 0, (data, table, out))
-        return out.to(self.data.device)
+        table, out = table.to(data.device), empty((count, self.head_dim), torch.float32, data.device)
+        at = data.data_ptr(), table.data_ptr()
+        if backend.uses_triton(data.device):
+            tile, sizes = _TILE // self.head_dim, ((count,), geometry.sizes(facts(table)))
+            constants = self.layout, self.head_dim, rows, geometry.align, tile
+            bind(data.device, "gather.GATHER", -(-count // tile), sizes, constants)((*at, out.data_ptr()))
+        else:
+            cache, owners = geometry.cpu_sizes(facts(table)), (data, table, out)
+            load("bitpress.kv.cpu.gather").read((*at, 0), cache, 0, range(count), out.data_ptr(), 0, owners)
+        return out
 
     def __repr__(self) -> str:
         sizes = f"{self.pages} pages of {self.tokens_per_block} x {self.head_dim}"
