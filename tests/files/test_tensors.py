@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 import bitpress as bp
-from bitpress.files import index, restore
+from bitpress.files import index, reader, restore
 from bitpress.files import safetensors_header as st
 from bitpress.files.archive import Archive
 from tests.files import forge
@@ -111,6 +111,18 @@ def test_loading_into_given_tensors(tmp_path, tensors, place):
             with pytest.raises(ValueError, match="'norm' needs a contiguous"):
                 file.load_into({"norm": x})
     assert_all_same(targets, tensors)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int16], ids=str)
+@pytest.mark.parametrize("shape", [(1531, 1536), (2000, 7, 160), (30_001, 3), (2_049,)], ids=str)
+def test_any_rows_come_from_the_blocks_around_them(shape, dtype, level, tmp_path, monkeypatch):
+    x = (torch.randn(shape) * 9).to(dtype)
+    bp.save_file({"x": x}, tmp_path / "a.bp", level=level)
+    monkeypatch.setattr(reader, "empty", lambda size, dtype, _: torch.full((size,), 0xA5, dtype=dtype))
+    with bp.open_file(tmp_path / "a.bp") as file:
+        for first in [0, len(x) - 1, len(x) - 70, *torch.randint(len(x), (12,)).tolist()]:
+            rows = slice(first, first + 1 + first % 99)
+            assert_same(file.get_slice("x")[rows], x[rows])
 
 
 def test_slices(tmp_path, place):

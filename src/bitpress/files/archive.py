@@ -21,6 +21,7 @@ class Place(NamedTuple):
     member: Member
     part: Part
     piece: Piece
+    wanted: range | None = None  # its bytes that are of use, if not all
 
 
 class Archive:
@@ -48,4 +49,4 @@ class Archive:
         stored = np.empty(place.piece.stored, np.uint8)
         self.read(place, stored)
         with self.blaming(place):
-            pieces.decode(place.piece, place.part.tensor, torch.from_numpy(stored), out)
+            pieces.decode(place.piece, place.part.tensor, torch.from_numpy(stored), out, place.wanted)

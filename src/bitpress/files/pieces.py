@@ -83,10 +83,17 @@ def check(piece: Piece, tensor: st.Tensor | None, stored: Bytes) -> None:
             raise CorruptDataError("its stream contradicts the index")
 
 
-def decode(piece: Piece, tensor: st.Tensor | None, stored: torch.Tensor, out: torch.Tensor) -> None:
-    """Fills flat bytes from a checked piece on the same device. Does not wait for a GPU."""
+def decode(
+    piece: Piece,
+    tensor: st.Tensor | None,
+    stored: torch.Tensor,
+    out: torch.Tensor,
+    wanted: range | None = None,
+) -> None:
+    """Fills flat bytes, or on the CPU at least those `wanted`, from a checked piece. Does not wait."""
     if piece.coding == "plain":
         copy_bytes(out, stored[: piece.size])
     else:
         values = out.view(getattr(torch, st.coding_dtype(tensor)[0]))
-        backends.decoder(make_job(plan_for(values, piece.coding), values, stored))()
+        job = make_job(plan_for(values, piece.coding), values, stored)
+        backends.CpuTable([job]).decode_around(wanted) if wanted else backends.decoder(job)()

@@ -14,7 +14,7 @@ from bitpress._core.threads import map_ahead
 from bitpress.files import safetensors_header as st
 from bitpress.files.archive import Archive, Place
 from bitpress.files.gpu_load import Load, load_to_gpu
-from bitpress.files.index import Member, Part, Piece
+from bitpress.files.index import Member, Part
 
 
 class TensorFile:
@@ -99,20 +99,23 @@ class TensorFile:
         loads = []
         for name, data in flat.items():
             member, part, _ = self._find(name)
-            loads += _loads(member, part, part.pieces, data)
+            loads += _loads(member, part, data)
         _load(self._archive, loads, self._device)
 
     def _get_bytes(self, name: str, start: int, stop: int) -> torch.Tensor:
         member, part, _ = self._find(name)
-        needed, skipped, end = [], 0, 0
+        places, skipped, end = [], 0, 0
         for piece in part.pieces:
             end += piece.size
             if end <= start:
                 skipped = end
-            elif end - piece.size < stop:
-                needed.append(piece)
-        data = empty(sum(piece.size for piece in needed), torch.uint8, self._device)
-        _load(self._archive, _loads(member, part, needed, data), self._device)
+            elif (first := end - piece.size) < stop:
+                places.append(
+                    Place(member, part, piece, range(max(start, first) - first, min(stop, end) - first))
+                )
+        sizes = [place.piece.size for place in places]
+        data = empty(sum(sizes), torch.uint8, self._device)
+        _load(self._archive, [*zip(places, data.split(sizes), strict=True)], self._device)
         return clone_bytes(data[start - skipped : stop - skipped], self._device)
 
 
@@ -169,7 +172,7 @@ def torch_dtype(tensor: st.Tensor) -> torch.dtype:
 def load_part(archive: Archive, member: Member, part: Part, device: torch.device) -> torch.Tensor:
     """A part's bytes."""
     data = empty(part.size, torch.uint8, device)
-    _load(archive, _loads(member, part, part.pieces, data), device)
+    _load(archive, _loads(member, part, data), device)
     return data
 
 
@@ -184,7 +187,8 @@ def _load(archive: Archive, loads: list[Load], device: torch.device) -> None:
                 pass
 
 
-def _loads(member: Member, part: Part, pieces: list[Piece], data: torch.Tensor) -> list[Load]:
+def _loads(member: Member, part: Part, data: torch.Tensor) -> list[Load]:
+    pieces = part.pieces
     outs = [data] if len(pieces) < 2 else data.split([piece.size for piece in pieces])
     return [(Place(member, part, piece), out) for piece, out in zip(pieces, outs, strict=False)]
 

@@ -46,7 +46,7 @@ class Table:
 class CpuTable(Table):
     def encode(self) -> None:
         for step, starts in enumerate(self.starts):
-            self._spread(self.level.cpu.encode, self.rows, starts, step)
+            self._spread(self.level.cpu.encode, self.rows, starts, range(starts[-1]), step)
 
     def decode(self) -> None:
         for job in self.jobs:
@@ -54,27 +54,40 @@ class CpuTable(Table):
                 raise CorruptDataError(f"the buffer does not hold {self._describe(job)}")
         self._decode(self.rows)
 
+    def decode_around(self, wanted: range) -> None:
+        """At least these bytes of the values of its one job, whose tag has been checked."""
+        layout, at = self.jobs[0].plan.layout, self.level.fold_at
+        stored = (
+            at and layout.fixed > at and ctypes.c_uint8.from_address(self.jobs[0].fields[STREAM] + at).value
+        )
+        fold = max(stored, 1)
+        first, last = (byte // (fold * layout.block) * fold for byte in (wanted[0], wanted[-1]))
+        self._decode(self.rows, range(layout.steps[-1])[first : last + fold + 1])  # the remainder is last
+
     def decode_moved(self, move: Move, values: int, streams: int) -> None:
         rows = np.hstack([self.rows[:, :-1], np.tile(move.walk, (len(self.rows), 1))])
         rows[:, VALUES] += values + rows[:, WORKSPACE] * move.row_step
         rows[:, [STREAM, RUNS]] += streams
         self._decode(rows)
 
-    def _decode(self, rows: NDArray[np.int64]) -> None:
-        damaged = max(self._spread(self.level.cpu.decode, rows, self.starts[-1]))
+    def _decode(self, rows: NDArray[np.int64], programs: range | None = None) -> None:
+        starts = self.starts[-1]
+        damaged = max(self._spread(self.level.cpu.decode, rows, starts, programs or range(starts[-1])))
         if damaged >= 0:
             raise CorruptDataError(
                 f"the stream of {self._describe(self.jobs[damaged])} is cut short or damaged"
             )
 
     def _spread(
-        self, kernel: Any, rows: NDArray[np.int64], starts: NDArray[np.int64], *step: int
+        self, kernel: Any, rows: NDArray[np.int64], starts: NDArray[np.int64], programs: range, *step: int
     ) -> list[int]:
         def work(first: int, stop: int) -> Any:
             # Through `self`, threads keep the tensors alive even if the caller is interrupted.
-            return kernel(rows, starts, first, stop, *step, *self.variant[:-2])
+            return kernel(
+                rows, starts, programs.start + first, programs.start + stop, *step, *self.variant[:-2]
+            )
 
-        return spread(work, int(starts[-1]), self.level.cpu.GRAIN)
+        return spread(work, len(programs), self.level.cpu.GRAIN)
 
     def _describe(self, job: Job) -> str:
         x = job.owners[0]

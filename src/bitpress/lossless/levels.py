@@ -16,6 +16,7 @@ class Level:
     name: str
     number: int  # stands for the level in serialised bytes
     plan: Callable[[str, int, tuple[int, ...]], Layout]
+    fold_at: int = 0  # the byte of a stream that says how many blocks take rows in turn, if any do
 
     @cached_property
     def gpu(self) -> ModuleType:
@@ -26,7 +27,9 @@ class Level:
         return load(f"bitpress.lossless.{self.name}.cpu")
 
 
-LEVELS = {level.name: level for level in [Level("fast", 1, fast.plan), Level("dense", 2, dense.plan)]}
+LEVELS = {
+    level.name: level for level in [Level("fast", 1, fast.plan), Level("dense", 2, dense.plan, dense.FOLD_AT)]
+}
 
 
 def find_level(name: str) -> Level:

@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     fields: tuple[int, ...]  # tag, fixed bytes, items, then what else the level's kernels need
     constants: tuple[int, ...]  # bytes an item, then what else selects a variant of the kernels
     vector: int  # the neighbouring items that a GPU lane moves at once, where strides allow
+    block: int  # bytes of values that a program codes
 
     @property
     def tag(self) -> int:

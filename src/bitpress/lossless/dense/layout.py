@@ -56,7 +56,8 @@ def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
     item = value_size if exponent_bits else 1  # all other dtypes are coded as bytes
     count = values * value_size // item
     in_blocks = count - count % BAND
-    blocks = -(-in_blocks // (BAND * (FLOAT_BANDS if exponent_bits else BYTE_BANDS)))
+    block = BAND * (FLOAT_BANDS if exponent_bits else BYTE_BANDS)
+    blocks = -(-in_blocks // block)
     remainder_at = INDEX_AT + ENTRY * blocks if blocks else HEAD
     fixed = -(-(remainder_at + (count - in_blocks) * item) // 16) * 16
     fold = choose_fold(shape) if exponent_bits else 1
@@ -70,4 +71,5 @@ def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
         fields=(stream_tag("dense", dtype, values), fixed, count, remainder_at, fold),
         constants=(item, exponent_bits),
         vector=8,
+        block=block * item,
     )

@@ -53,4 +53,5 @@ def plan(dtype: str, value_size: int, shape: tuple[int, ...]) -> Layout:
         fields=(stream_tag("fast", dtype, values), fixed, count, remainder_at, records_at),
         constants=(item, exponent_bits),
         vector=4,
+        block=BLOCK * item,
     )
