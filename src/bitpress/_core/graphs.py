@@ -14,7 +14,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _library = torch.library.Library("bitpress", "DEF")
-_modes, _tracer = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state
+_modes = torch._C._len_torch_dispatch_stack
+_tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  # torch is removing TorchScript
 _transforms = torch._C._are_functorch_transforms_active
 
 
