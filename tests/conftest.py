@@ -1,6 +1,8 @@
 import os
+import re
 import zlib
 from collections import Counter
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,6 +16,29 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+OPTIONAL = ["diffusers", "lmcache", "matplotlib", "tokenizers", "transformers", "triton"]
+OPTIONAL += ["auto_round", "comfy_kitchen", "compressed_tensors", "modelopt"]
+MISSING = [name for name in OPTIONAL if not find_spec(name)]
+
+
+def skip_if_not_installed(report):
+    """Goes by the error's text, which may come from another process. test_install.py covers the library."""
+    if report.failed and MISSING and "test_install.py" not in report.nodeid:
+        error = rf"(?m)^E .*(?:No module named '|needs )({'|'.join(MISSING)})\b"
+        if found := re.search(error, report.longreprtext):
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {found[1]}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_if_not_installed((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_if_not_installed((yield))
 
 
 def pytest_collection_modifyitems(items):
