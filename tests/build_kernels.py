@@ -173,6 +173,7 @@ def matmul(arch):
     decompress_rows(stored[96], torch.tensor([0]))
     if arch == "gfx942":  # where weights are expanded
         return launched
+    plan._SMALL = 0  # or these would be expanded
     bp.linear(x(16, 4096), stored[4096])
     bp.linear(x(1, 96), stored[96])
     kinds = ["nvfp4", "int4", "fp8-block", "mxfp4", "int8"]

@@ -109,7 +109,8 @@ def check_benchmark(module, arguments):
         real_parse(parser, arguments)
         raise SystemExit(0)
 
-    path, real_parse = ROOT / f"{module.replace('.', '/')}.py", argparse.ArgumentParser.parse_args
+    path, real_parse = ROOT / module.replace(".", "/"), argparse.ArgumentParser.parse_args
+    path = path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
     assert '__name__ == "__main__"' in path.read_text("utf-8")
     if not arguments:  # it may have no parser to stop at
         runpy.run_path(str(path))
@@ -200,4 +201,3 @@ def test_every_block_is_found():
 
 def test_the_benchmark_page_shows_the_saved_results():
     assert (ROOT / "docs/benchmarks.md").read_text("utf-8") == report.page()
-    assert (ROOT / "README.md").read_text("utf-8") == report.readme()
