@@ -169,12 +169,14 @@ def on_a_gpu(run):
         generation(run, model, 1, 16384, offloaded, 8)
 
 
-def lmcache(run, adapter, folder, count=40):
-    """The stored bytes over the raw ones, and the speed of tasks that are submitted together."""
+def lmcache(adapter, folder, x, count=40):
+    """The stored bytes over the raw ones, and the speed of tasks that are submitted together.
+
+    `x` is two chunks.
+    """
     from lmcache.v1.distributed import api, config, storage_manager
     from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 
-    x = samples.load()["kv"].view(30, 2, 3, 2, 256, 64).permute(3, 1, 0, 4, 2, 5).flatten(4)
     layout, keys = (
         api.MemoryLayoutDesc([x.shape[1:]], [x.dtype]),
         [api.ObjectKey(bytes([n]), "m", 0) for n in range(count)],
@@ -210,16 +212,22 @@ def lmcache(run, adapter, folder, count=40):
         assert all(harness.same_bits(chunk.tensor, x[n % 2]) for n, chunk in enumerate(chunks))
     size = sum(path.stat().st_size for path in Path(folder).iterdir()) / (count * x[0].nbytes)
     name = adapter.get("adapter_params", {}).get("level", "LMCache's fs")
-    run.add(work="lmcache", adapter=name, size=size, store=stored, load=loaded)
+    return {"adapter": name, "size": size, "store": stored, "load": loaded}
+
+
+def through_lmcache(x, level):
+    """With our plug-in, or without a level with LMCache's own files."""
+    os.environ["LMCACHE_TRACK_USAGE"] = "false"
+    plugin = {"type": "plugin", "module_path": "bitpress.lmcache", "class_name": "CompressedAdapter"}
+    with tempfile.TemporaryDirectory() as folder:
+        ours = plugin | {"adapter_params": {"base_path": folder, "level": level}}
+        return lmcache(ours if level else {"type": "fs", "base_path": folder}, folder, x)
 
 
 def on_the_cpu(run):
-    os.environ["LMCACHE_TRACK_USAGE"] = "false"
-    plugin = {"type": "plugin", "module_path": "bitpress.lmcache", "class_name": "CompressedAdapter"}
+    x = samples.load()["kv"].view(30, 2, 3, 2, 256, 64).permute(3, 1, 0, 4, 2, 5).flatten(4)
     for level in (None, "dense", "fast"):
-        with tempfile.TemporaryDirectory() as folder:
-            ours = plugin | {"adapter_params": {"base_path": folder, "level": level}}
-            lmcache(run, ours if level else {"type": "fs", "base_path": folder}, folder)
+        run.add(work="lmcache", **through_lmcache(x, level))
 
 
 if __name__ == "__main__":

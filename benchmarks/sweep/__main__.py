@@ -1,4 +1,4 @@
-"""Times the cases of every family at each of its sizes, then first calls and transfers."""
+"""Times the cases of every family at each of its sizes, then transfers, LMCache and first calls."""
 
 import ctypes
 import gc
@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, links
+from benchmarks import caches, harness, links
 from benchmarks.sweep import attention, codec, commands, models, weights  # noqa: F401
-from benchmarks.sweep.cases import FAMILIES
+from benchmarks.sweep.cases import FAMILIES, real
 
 PATIENCE = 0.02  # seconds of calls for one figure, though there are three calls at least
 FIRST_CALLS = ["codec", "quantized", "lz4_blocks", "odd_linear", "top_k", "compressor", "sparse_attention"]
@@ -96,8 +96,8 @@ def first_calls(run, name):
     """A new process makes each of the family's calls once, with empty compile caches and then again."""
     command = [sys.executable, "-m", __package__, "--device", run.args.device, "--once", name]
     with tempfile.TemporaryDirectory() as folder:
-        caches = os.environ | {"TRITON_CACHE_DIR": folder, "NUMBA_CACHE_DIR": folder}
-        cold, warm = (float(subprocess.check_output(command, env=caches).split()[-1]) for _ in range(2))
+        empty = os.environ | {"TRITON_CACHE_DIR": folder, "NUMBA_CACHE_DIR": folder}
+        cold, warm = (float(subprocess.check_output(command, env=empty).split()[-1]) for _ in range(2))
     facts = {"call": "first calls", "input": name, "size": 1, "unit": "", "way": "cold"}
     return facts | {"us": 1e6 * cold, "against": "a warm cache", "other_us": 1e6 * warm, "peak": None}
 
@@ -123,6 +123,22 @@ def transfers(run):
         run.add(**facts, us=ours, against="torch", other_us=other, peak=None)
 
 
+def lmcache(run):
+    for tokens in (1, 23, 230):
+        x = real("Whisper", torch.float16, (2, 2, 6, tokens, 1280), "cpu")
+        ours, theirs = (caches.through_lmcache(x, level) for level in ("dense", None))
+        for task in ("store", "load"):
+            facts = {
+                "call": f"LMCache {task}",
+                "input": "fp16",
+                "size": x[0].nbytes,
+                "unit": "B",
+                "way": "eager",
+            }
+            us, other = (1e6 * x[0].nbytes / who[task] for who in (ours, theirs))
+            run.add(**facts, us=us, against="its fs adapter", other_us=other, peak=None)
+
+
 if __name__ == "__main__":
     run = harness.Run("sweep", __doc__)
     run.parser.add_argument("--once", choices=FAMILIES, help="print the seconds of a family's first calls")
@@ -136,6 +152,8 @@ if __name__ == "__main__":
         measure(run, name)
     if run.wants("transfers"):
         transfers(run)
+    if run.wants("lmcache") and run.args.device == "cpu":
+        lmcache(run)
     if run.wants("first_calls"):
         with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
             for row in pool.map(lambda name: first_calls(run, name), FIRST_CALLS):

@@ -91,6 +91,8 @@ def among_three(rank, device):
         )
     filled = payloads[0] * (rank == 2)
     assert transfer.broadcast(filled, 2) is filled
+    with pytest.raises(ValueError, match="src must be one of"):
+        transfer.broadcast(filled, 3)
     assert_same(filled, payloads[0])
     mixed = [payloads[3], payloads[0], []]
     for got, x in zip(transfer.all_gather(mixed[rank], device=device), mixed, strict=True):

@@ -15,6 +15,7 @@ from tests.helpers import assert_same, random_bits
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(offload, "_CHUNK", 20_000)
+    monkeypatch.setattr(offload, "_SMALL", 5_000)
     monkeypatch.setattr(arena, "_SLAB", 8192)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, get_rank, is_initialized
 
 from bitpress._core.checks import Device, usable_device
 from bitpress._core.graphs import outside_graphs
@@ -98,9 +98,7 @@ def broadcast(
     x: Payload | None, src: int, group: Group = None, *, device: Device | None = None, level: str = "fast"
 ) -> Any:
     """Returns the `x` of rank `src` on every rank. The others pass None, or what is to be filled."""
-    link = Link(group)
-    link.check_rank(src, "src", may_be_own=True)
-    if link.rank == src:
+    if is_initialized() and get_rank() == src:
         link, writer = _sender(group, x, level)
         _run_collective(link, link.from_one(src), writer, {})
         return x

@@ -65,6 +65,8 @@ class Link:
         return start
 
     def from_one(self, source: int) -> Start:
+        self.check_rank(source, "src", may_be_own=True)
+
         def start(frame: Any, sizes: list[int]) -> Round:
             coming = [empty(size, torch.uint8, self.device) for size in sizes]
             return dist.broadcast(coming[0] if coming else frame, source, self.group, async_op=True), coming

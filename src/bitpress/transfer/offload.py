@@ -29,6 +29,7 @@ from bitpress.transfer.arena import Arena, Lease, Reading, rounded
 from bitpress.transfer.chunks import cut
 
 _CHUNK = 32 * MIB
+_SMALL = 2 * MIB  # up to which a change of streams takes longer than the link
 _SHIPPERS = 8  # programs that copy what only the GPU knows the size of
 
 
@@ -138,13 +139,15 @@ class HostStore:
         chunks: list[tuple[Index, Lease]] = []
         try:
             for number, (index, _) in enumerate(cut(x.shape, x.dtype, _CHUNK)):
-                chunks.append((index, self._offload(part(x, index), self._side(x.device, False, number))))
+                side = self._side(x.device, False, number) if x.nbytes > _SMALL else None
+                chunks.append((index, self._offload(part(x, index), side)))
         except BaseException:
             chunks.clear()  # or the traceback would keep their memory
             raise
         self._arena.tidy()  # while the link is busy
         return Parked(x, self.level, chunks)
 
+    @outside_graphs
     def reload(
         self, parked: Parked, out: Values | None = None, *, device: Device | None = None
     ) -> torch.Tensor:
@@ -152,13 +155,16 @@ class HostStore:
 
         The result is `out`, which may be strided or be `Pages`, or is new, on `device` or its own.
         """
-        return self.prefetch(parked, out, device=device).wait()
+        return self._bring(parked, out, device, False).wait()
 
     @outside_graphs
     def prefetch(
         self, parked: Parked, out: Values | None = None, *, device: Device | None = None
     ) -> Prefetch:
         """Starts a `reload` beside the current stream's later work. Leave `out` alone until `wait`."""
+        return self._bring(parked, out, device, True)
+
+    def _bring(self, parked: Parked, out: Values | None, device: Device | None, beside: bool) -> Prefetch:
         if not isinstance(parked, Parked):
             raise TypeError(f"parked must be what offload() returned, got {type(parked).__name__}")
         chunks, wanted = parked._held(), None if device is None else usable_device(device)
@@ -167,7 +173,8 @@ class HostStore:
         check_like(out, parked.dtype, parked.shape, wanted)
         plan_output(out, parked.level, "out")
         refuse_capture(out, "reload()", "call it outside the capture")
-        sides = [self._side(out.device, True, number) for number in range(min(len(chunks), 2))]
+        overlaps = beside or len(chunks) > 1
+        sides = [self._side(out.device, True, n) if overlaps else None for n in range(min(len(chunks), 2))]
         for side in filter(None, sides):
             side.wait_stream(torch.cuda.current_stream(out.device))
         for number, (index, lease) in enumerate(chunks):
@@ -204,9 +211,10 @@ class HostStore:
             if side is not None:
                 side.wait_stream(torch.cuda.current_stream(x.device))
                 staged.record_stream(side)
+            guess = max(layout.fixed, int(self._shares.get(x.dtype, 0) * most))
             with on_stream(side):
-                _ship(staged, max(layout.fixed, int(self._shares.get(x.dtype, 0) * most)), lease)
+                _ship(staged, 0 if x.is_cuda and side is None else guess, lease)
                 lease.end_writing(x.device, partial(_learn, self._shares, x.dtype, most))
-            if lease._written is not None:
+            if side is not None and lease._written is not None:
                 self._staged.append((most, lease._written))
         return lease
