@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import pytest
 import torch
 
-from tests.helpers import assert_same, run_python
+from tests.helpers import assert_same
 
 os.environ["LMCACHE_TRACK_USAGE"] = "false"
 api = pytest.importorskip("lmcache.v1.distributed.api")
@@ -160,15 +160,3 @@ def test_bad_parameters(tmp_path, parameters, message):
 
     with pytest.raises(ValueError, match=message):
         CompressedAdapter({"base_path": str(tmp_path)} | parameters)
-
-
-def test_without_lmcache_the_error_names_the_extra():
-    code = """
-        import sys
-        sys.modules["lmcache"] = None
-        try:
-            import bitpress.lmcache
-        except ImportError as error:
-            print(error)
-    """
-    assert "bitpress[lmcache]" in run_python(code)

@@ -195,5 +195,7 @@ def comfy_kitchen(root):
 
 
 def main(root):
+    if not hasattr(torch.jit, "script"):  # gone in torch 2.16, but ModelOpt still decorates with it
+        torch.jit.script = lambda function: function
     for producer in (compressed_tensors, comfy_kitchen, modelopt, modelopt_unchecked, auto_round):
         producer(Path(root))

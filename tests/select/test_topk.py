@@ -137,5 +137,6 @@ def test_the_input_may_change_before_the_backward_pass(triton_device):
 def test_tracers_see_the_selection(triton_device):
     x, y = torch.randn(2, 3, 9, device=triton_device)
     assert_same(make_fx(lambda t: bp.topk(t, 2).values)(x)(y), y.topk(2).values)
-    assert_same(torch.jit.trace(lambda t: bp.topk(t, 2).values, x)(y), y.topk(2).values)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        assert_same(torch.jit.trace(lambda t: bp.topk(t, 2).values, x)(y), y.topk(2).values)
     assert_same(make_fx(lambda t: bp.topk_indices(t, 1))(x)(y), y.argmax(1, keepdim=True).int())

@@ -88,7 +88,7 @@ def model_class(config: dict[str, Any]) -> tuple[Any, Any] | None:
         import transformers
     except ModuleNotFoundError:
         raise ValueError(
-            "finding a model's linear layers needs transformers: pip install 'bitpress[transformers]'"
+            "finding a model's linear layers needs transformers: pip install transformers"
         ) from None
     if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         return None
