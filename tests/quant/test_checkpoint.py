@@ -153,6 +153,14 @@ def test_comfyui_padding_prefixes_and_older_fp8(tmp_path):
     assert_same(read_checkpoint(tmp_path)[f"{start}c.weight"], w)
 
 
+@pytest.mark.parametrize(("rows", "shape"), [(0, ["", 64]), (128, [128.0, 64])])
+def test_comfyui_with_a_shape_that_is_not_integers(rows, shape, tmp_path):
+    tensors, text = example("comfyui")[0], json.dumps({"format": "nvfp4", "orig_shape": shape}).encode()
+    tensors |= named(weight=tensors["a.weight"][:rows], comfy_quant=torch.tensor([*text]).byte())
+    with pytest.raises(ValueError, match="padded to multiples of 16"):
+        read_checkpoint(save(tmp_path, tensors))
+
+
 def test_block_fp8_with_576_rows(tmp_path):
     tensors = named(
         weight=torch.ones(576, 130).to(torch.float8_e4m3fn), weight_scale_inv=torch.arange(10.0).view(5, 2)

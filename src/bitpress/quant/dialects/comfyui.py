@@ -1,6 +1,7 @@
 """ComfyUI's dialect, whose metadata lies in the safetensors file."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 from bitpress.files.json_objects import parse_object
 from bitpress.quant.dialects.catalog import FP8, Catalog, Layer, Settings
@@ -50,7 +51,8 @@ def find(catalog: Catalog, shapes: Mapping[str, Sequence[int]]) -> None:
         codes = layer.matrix("weight", ["U8"], stacked=False)
         padded = [codes.shape[0], 2 * codes.shape[1]]
         size = list(shapes.get(layer.result, descriptions[-1].get("orig_shape", list, padded)))
-        if size != padded and [type(length) is int and length + -length % 16 for length in size] != padded:
+        whole = all(isinstance(length, Integral) for length in size)
+        if not (whole and padded in (size, [length + -length % 16 for length in size])):
             raise layer.error(f"is stored with shape {padded}, which is not {size} padded to multiples of 16")
         layer.add_rows(_NVFP4, codes, "weight_scale", ["F8_E4M3", "U8"], "weight_scale_2", (size[0], size[1]))
     for marker in catalog.layers("scaled_fp8"):  # older files
