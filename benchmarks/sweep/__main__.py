@@ -18,7 +18,7 @@ from benchmarks import caches, harness, links
 from benchmarks.sweep import attention, codec, commands, models, weights  # noqa: F401
 from benchmarks.sweep.cases import FAMILIES, real
 
-PATIENCE = 0.02  # seconds of calls for one figure, though there are three calls at least
+PATIENCE = 0.02  # seconds of calls for one figure, which has three at least unless one takes a second
 FIRST_CALLS = ["codec", "quantized", "lz4_blocks", "odd_linear", "top_k", "compressor", "sparse_attention"]
 
 
@@ -29,7 +29,9 @@ def seconds(call, way, device):
             torch.cuda.synchronize()
 
     whole.prepare = partial(harness.prepare, call)
-    first = harness.host([whole], 1)
+    first = harness.host([whole], 1, warm=device == "cuda")
+    if first > 1:
+        return first
     if way == "graph":
         return harness.graph([call] * max(1, min(20, int(PATIENCE / 20 / first))))
     return harness.host([whole], max(3, min(99, int(PATIENCE / first))), warm=False)
