@@ -47,8 +47,9 @@ def _from_hub(name: str) -> Source:
     # A subfolder that has a config but no safetensors needs its pickles.
     bare = [path.parent for path in folder.rglob("config.json") if not any(path.parent.glob("*.safetensors"))]
     needed = [f"{path.relative_to(folder).as_posix()}/*pytorch_model*.bin" for path in bare if path != folder]
-    if needed:
-        download(name, allow_patterns=needed, revision=folder.name)
+    # Not by the first one's commit, which some releases of the client cannot fetch from their cache alone.
+    if needed and download(name, allow_patterns=needed) != folder:
+        return _from_hub(name)  # its main branch has just moved
 
     def wanted(file: str) -> bool:
         return any(fnmatch(file, p) for p in needed) or not any(fnmatch(file, p) for p in OTHER_WEIGHTS)
